@@ -1,0 +1,147 @@
+"""The record type."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from records._compare import as_tuple, assert_matches
+from records._draw import Draw, Size
+
+Arguments = dict[str, Any]
+FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+def map_tensors(function: Callable[[Tensor], Any], arguments: Arguments, names: Iterable[str] | None = None):
+    """`arguments` with `function` applied to each tensor, in lists too, of the named ones (by default, of all)."""
+
+    def visit(value):
+        if isinstance(value, (list, tuple)):
+            return type(value)(visit(item) for item in value)
+        return function(value) if isinstance(value, Tensor) else value
+
+    chosen = set(arguments if names is None else names)
+    return {name: visit(value) if name in chosen else value for name, value in arguments.items()}
+
+
+def tensors_in(arguments: Arguments, names: Iterable[str] | None = None) -> list[Tensor]:
+    """The tensors that `map_tensors` would visit, in its order."""
+    found = []
+    map_tensors(found.append, arguments, names)
+    return found
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+@dataclass(frozen=True)
+class BadInput:
+    """A call that must raise, through the Python function and through torch.ops."""
+
+    label: str
+    change: Arguments | Callable[[Arguments], Arguments]
+    """The arguments to replace in a valid float32 sample (seed 0, count 5), or a function of that sample."""
+    message: str
+    """A regular expression to find in the error."""
+    needs_values: bool = False
+    """Only a tensor's values show the fault, so meta tensors cannot, and CUDA asserts on the device."""
+
+    def applied_to(self, arguments: Arguments) -> Arguments:
+        return arguments | (self.change(arguments) if callable(self.change) else self.change)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """All that the generic tests need to know of one public operator."""
+
+    name: str
+    """The name in `mylib.ops` and in `torch.ops.mylib`."""
+    schemas: tuple[str, ...]
+    """`str(op.default._schema)` of the operator and of each private operator behind it."""
+    sample: Callable[[Draw], Arguments]
+    """Valid keyword arguments, in a form that both the function and torch.ops take. Over the seeds, samples should
+    reach every option and every path of the kernel. See `Draw`."""
+    reference: Callable[..., Any]
+    """The operator in plain torch, called with a sample's keywords and differentiated by autograd. It gets float64 or
+    float32 CPU tensors (half precision is widened first) and may answer in either. The fuzzer also gives it NaN,
+    infinite and huge values that the operator accepted, thousands of times: keep it to milliseconds."""
+    data: tuple[str, ...]
+    """Arguments (tensors, lists of them or None) that take the dtype under test: features, weights, scores."""
+    coordinates: tuple[str, ...] = ()
+    """Arguments that may have another floating dtype than the data, and are never narrowed: boxes, offsets."""
+    differentiable: tuple[str, ...] = ()
+    """Arguments that get a gradient. The suite checks that no other does."""
+    bad_inputs: tuple[BadInput, ...]
+    torchvision: Callable[..., Any] | None = None
+    """torchvision's operator (or torch's own), called with a sample's keywords, in float32 and float64."""
+    torchvision_gradients: bool = True
+    """False where torchvision's backward is not the derivative of its forward."""
+    module: Callable[[Arguments], tuple[nn.Module, tuple]] | None = None
+    """From a sample, the operator's module and the inputs for which it gives the function's result."""
+    data_dependent_shape: bool = False
+    """The result's shape depends on values, so vmap and meta tensors do not apply."""
+    autocast: tuple[str, ...] = ()
+    """Arguments that autocast narrows. All others must reach the kernel as they are."""
+    result_dtypes: Callable[[Arguments], tuple[torch.dtype, ...]] | None = None
+    """The dtype of each result. By default int64, or that of the first of `data` for a floating one."""
+    python_only: tuple[str, ...] = ()
+    """Parameters of the Python function that the schema lacks, such as aliases."""
+    tolerance: float = 0.0
+    """An accuracy that the operator documents, where that is coarser than rounding."""
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        from mylib import ops
+
+        return getattr(ops, self.name)
+
+    @property
+    def operator(self) -> torch._ops.OpOverload:
+        return getattr(torch.ops.mylib, self.function.__name__).default
+
+    def arguments(
+        self,
+        seed: int = 0,
+        dtype: torch.dtype = torch.float32,
+        device: str = "cpu",
+        size: Size = "small",
+        count: int | None = None,
+        coordinate_dtype: torch.dtype | None = None,
+    ) -> Arguments:
+        """A sample with its data in `dtype`. Coordinates are by default float32, or float64 beside float64."""
+        arguments = self.sample(Draw(seed, size, count))
+        coordinate_dtype = coordinate_dtype or torch.promote_types(dtype, torch.float32)
+        arguments = map_tensors(lambda tensor: tensor.to(dtype), arguments, self.data)
+        arguments = map_tensors(lambda tensor: tensor.to(coordinate_dtype), arguments, self.coordinates)
+        return map_tensors(lambda tensor: tensor.to(device), arguments)
+
+    def with_gradients(self, function: Callable[..., Any], arguments: Arguments) -> tuple[Tensor, ...]:
+        """The results of `function`, then the gradients of the differentiable arguments for a fixed upstream one."""
+        arguments = map_tensors(lambda tensor: tensor.detach().requires_grad_(), arguments, self.differentiable)
+        leaves = tensors_in(arguments, self.differentiable)
+        results = as_tuple(function(**arguments))
+        connected = [result for result in results if result.requires_grad]
+        if connected and leaves:
+            upstream = [upstream_gradient(result) for result in connected]
+            gradients = torch.autograd.grad(connected, leaves, upstream, materialize_grads=True)
+        else:  # a reference need not connect an empty result
+            gradients = [torch.zeros_like(leaf) for leaf in leaves]
+        return tuple(tensor.detach() for tensor in (*results, *gradients))
+
+    def expected(self, arguments: Arguments) -> tuple[Tensor, ...]:
+        """What `with_gradients` should give, by the reference."""
+        return self.with_gradients(self.reference, map_tensors(lambda tensor: widened(tensor.cpu()), arguments))
+
+    def assert_matches(self, actual, expected, arguments: Arguments, note: str = "") -> None:
+        """Agreement to the rounding of the narrowest type that a call with `arguments` computes in."""
+        double = all(tensor.dtype == torch.float64 for tensor in tensors_in(arguments) if tensor.is_floating_point())
+        assert_matches(actual, expected, max(self.tolerance, 1e-11 if double else 3e-5), f"{self.name} {note}")
+
+
+def upstream_gradient(result: Tensor) -> Tensor:
+    """Values that depend on the shape alone and are exact in every floating dtype."""
+    steps = torch.randint(-32, 33, result.shape, generator=torch.Generator().manual_seed(0))
+    return (steps / 16).to(result.device, result.dtype)
