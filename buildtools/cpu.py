@@ -1,0 +1,112 @@
+"""Compiler flags and build steps for everything but CUDA."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from buildtools.graph import ROOT, Graph, relative
+from buildtools.torch_install import TorchInstall
+
+CSRC = ROOT / "csrc"
+
+_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mno-avx256-split-unaligned-load"]
+# Oldest first. The linker keeps the first copy of an inline function, which must be one that every caller can run.
+_X86_SETS = {"DEFAULT": [], "AVX2": _AVX2, "AVX512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]}
+_SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    torch: TorchInstall
+    sanitize: bool = False
+    machine: str = platform.machine()
+    compiler: str = os.environ.get("CXX", "c++")
+
+    @property
+    def standard(self) -> str:
+        return "c++20" if self.torch.release >= (2, 12) else "c++17"
+
+    @property
+    def instruction_sets(self) -> dict[str, list[str]]:
+        return _X86_SETS if self.machine in ("x86_64", "AMD64") else {"DEFAULT": []}
+
+    @property
+    def includes(self) -> list[str]:
+        return ["-I", relative(CSRC), "-isystem", str(self.torch.root / "include")]
+
+    @property
+    def _shared_flags(self) -> list[str]:
+        openmp = ["-Xpreprocessor", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
+        return [*openmp, *([*_SANITIZERS, "-g1"] if self.sanitize else [])]
+
+    def compile_command(self, flags: Sequence[str]) -> list[str]:
+        return [
+            *shlex.split(os.environ.get("MYLIB_COMPILER_LAUNCHER", "")),
+            *shlex.split(self.compiler),
+            f"-std={self.standard}",
+            *["-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-Wall", "-Wno-unknown-pragmas"],
+            # Geometry must round alike on every instruction set, so kernels ask for each fused multiply-add.
+            *["-ffp-contract=off", "-fno-math-errno", "-DNDEBUG"],
+            f"-ffile-prefix-map={self.torch.root}=torch",
+            *self.includes,
+            *self._shared_flags,
+            *flags,
+            *(["-O1"] if self.sanitize else []),
+            *shlex.split(os.environ.get("CXXFLAGS", "")),
+        ]
+
+    def link_command(self, library: Path, objects: Sequence[Path], flags: Sequence[str] = ()) -> list[str]:
+        if sys.platform == "darwin":
+            naming = [f"-Wl,-install_name,@rpath/{library.name}", "-Wl,-rpath,@loader_path/../torch/lib", "-lomp"]
+        else:
+            naming = [f"-Wl,-soname,{library.name}", "-Wl,-rpath,$ORIGIN/../torch/lib"]
+        return [
+            *shlex.split(self.compiler),
+            *["-shared", "-o", relative(library), *map(relative, objects)],
+            *[f"-L{self.torch.root / 'lib'}", "-lc10", "-ltorch_cpu", *naming, *self._shared_flags, *flags],
+            *shlex.split(os.environ.get("LDFLAGS", "")),
+        ]
+
+
+def add_objects(
+    graph: Graph, toolchain: Toolchain, group: str, sources: Sequence[Path], flags: Sequence[str], header: Path
+) -> list[Path]:
+    """Compiles `sources` into the folder `group`, with `header` precompiled: parsing torch is most of the cost."""
+    folder, command = graph.directory / group, toolchain.compile_command(flags)
+    precompiled = folder / f"{header.name}.gch"
+    graph.add(
+        precompiled,
+        [header],
+        [*command, "-x", "c++-header", "-c", relative(header), "-o", relative(precompiled)],
+        compiles=True,
+    )
+    use_header = ["-include", relative(folder / header.name), "-fpch-preprocess", "-Winvalid-pch"]
+    objects = []
+    for source in sources:
+        target = folder / f"{source.relative_to(ROOT)}.o"
+        step = [*command, *use_header, "-c", relative(source), "-o", relative(target)]
+        objects.append(graph.add(target, [source, precompiled], step, compiles=True))
+    return objects
+
+
+def add_simd_objects(graph: Graph, toolchain: Toolchain) -> list[Path]:
+    sources = sorted((CSRC / "cpu/simd").rglob("*.cpp"))
+    objects = []
+    for name, flags in toolchain.instruction_sets.items():
+        flags = ["-O3", *flags, f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
+        objects += add_objects(graph, toolchain, name.lower(), sources, flags, CSRC / "support/precompiled_simd.h")
+    return objects
+
+
+def add_cpu_objects(graph: Graph, toolchain: Toolchain) -> list[Path]:
+    """Every object of a CPU-only library, in the order in which they must be linked."""
+    apart = (CSRC / "cpu/simd", CSRC / "cuda")
+    sources = [path for path in sorted(CSRC.rglob("*.cpp")) if not any(map(path.is_relative_to, apart))]
+    portable = add_objects(graph, toolchain, "portable", sources, ["-O2"], CSRC / "support/precompiled.h")
+    return portable + add_simd_objects(graph, toolchain)

@@ -1,0 +1,118 @@
+// The one file that touches torch's autograd internals.
+#include "autograd/node.h"
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/saved_variable.h>
+#include <torch/csrc/dynamo/compiled_autograd.h>
+
+#include <algorithm>
+#include <mutex>
+#include <string>
+
+namespace mylib::autograd {
+namespace {
+
+namespace ta = torch::autograd;
+
+class OperatorNode final : public ta::Node {
+ public:
+  OperatorNode(const char* name, Backward backward, ta::edge_list&& edges)
+      : ta::Node(std::move(edges)), name_(name), backward_(backward) {}
+
+  // An output can be saved only once it has this node as its history.
+  void save(Saved saved, at::TensorList outputs) {
+    for (const at::Tensor& tensor : saved.tensors) {
+      const auto is_it = [&](const at::Tensor& output) { return tensor.defined() && tensor.is_same(output); };
+      is_output_.push_back(std::any_of(outputs.begin(), outputs.end(), is_it));
+      tensors_.emplace_back(tensor, is_output_.back());
+    }
+    sizes_ = std::move(saved.sizes);
+    constants_ = std::move(saved.constants);
+  }
+
+  std::string name() const override { return name_; }
+
+  void release_variables() override {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    for (ta::SavedVariable& tensor : tensors_) tensor.reset_data();
+  }
+
+  // The key of compiled autograd's cache.
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override {
+    args.collect(name());
+    for (size_t i = 0; i < tensors_.size(); ++i) args.collect(tensors_[i], is_output_[i]);
+    args.collect(sizes_);
+    for (const c10::IValue& constant : constants_) args.collect(constant, /*nested=*/true);
+  }
+
+  Tensors apply_with_saved(const Tensors& grads, torch::dynamo::autograd::SwapSavedVariables& swap) override {
+    swap.before(tensors_);
+    swap.before(sizes_);
+    Tensors result = apply(Tensors(grads));
+    swap.after(tensors_);
+    swap.after(sizes_);
+    return result;
+  }
+
+ private:
+  Tensors apply(Tensors&& grads) override {
+    if (std::none_of(grads.begin(), grads.end(), [](const at::Tensor& grad) { return grad.defined(); })) {
+      return Tensors(num_outputs());
+    }
+    Saved saved{{}, sizes_, constants_};
+    {
+      const std::lock_guard<std::mutex> lock(mutex_);
+      for (const ta::SavedVariable& tensor : tensors_) saved.tensors.push_back(tensor.unpack(getptr()));
+    }
+    std::vector<bool> needed(num_outputs());
+    for (size_t i = 0; i < needed.size(); ++i) needed[i] = task_should_compute_output(i);
+    return backward_(grads, saved, needed);
+  }
+
+  const char* name_;
+  Backward backward_;
+  std::vector<ta::SavedVariable> tensors_;
+  std::vector<bool> is_output_;
+  std::vector<c10::SymInt> sizes_;
+  std::vector<c10::IValue> constants_;
+};
+
+// Nodes are held by shared_ptr up to torch 2.12, and by intrusive_ptr from 2.13.
+template <typename Node, typename... Args>
+auto make_node(Args&&... args) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(std::forward<Args>(args)...);
+  } else {
+    return std::shared_ptr<Node>(new Node(std::forward<Args>(args)...), [](Node* node) { deleteNode(node); });
+  }
+}
+
+}  // namespace
+
+bool needs_graph(at::TensorList inputs) {
+  return ta::compute_requires_grad(inputs);
+}
+
+void record(const char* name, Backward backward, at::TensorList inputs, at::TensorList outputs, Saved saved) {
+  const auto node = make_node<OperatorNode>(name, backward, ta::collect_next_edges(inputs));
+  for (const at::Tensor& output : outputs) ta::set_history(output, node);
+  node->save(std::move(saved), outputs);
+#if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
+  ta::fire_node_creation_hooks(node);
+#endif
+}
+
+at::Tensor tangent_of(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor._fw_grad(0) : at::Tensor();
+}
+
+at::Tensor primal_of(const at::Tensor& tensor) {
+  return tangent_of(tensor).defined() ? tensor._fw_primal(0) : tensor;
+}
+
+void set_tangent(const at::Tensor& output, const at::Tensor& tangent) {
+  output._set_fw_grad(tangent, /*level=*/0, /*is_inplace_op=*/false);
+}
+
+}  // namespace mylib::autograd
