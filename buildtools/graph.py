@@ -42,18 +42,21 @@ def _escape(path: Path) -> str:
 class Graph:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._steps: list[str] = []
+        self._steps: dict[Path, str] = {}  # by output: two libraries may ask for the same object
 
     def add(self, output: Path, inputs: Sequence[Path], command: Sequence[str], *, compiles: bool = False) -> Path:
         """Adds a step. One that `compiles` is also rerun when a header that it read changes."""
         rule = "compile" if compiles else "run"
-        self._steps.append(f"build {_escape(output)}: {rule} {' '.join(map(_escape, inputs))}")
-        self._steps.append(f"  cmd = {shlex.join(command).replace('$', '$$')}")
+        self._steps[output] = (
+            f"build {_escape(output)}: {rule} {' '.join(map(_escape, inputs))}\n"
+            f"  cmd = {shlex.join(command).replace('$', '$$')}"
+        )
         return output
 
     def run(self, targets: Sequence[Path] = ()) -> None:
         manifest = self.directory / "build.ninja"
-        write_if_changed(manifest, "\n".join([f"builddir = {relative(self.directory)}", _RULES, *self._steps, ""]))
+        lines = [f"builddir = {relative(self.directory)}", _RULES, *self._steps.values(), ""]
+        write_if_changed(manifest, "\n".join(lines))
         ninja = shutil.which("ninja", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
         if ninja is None:
             raise SystemExit("building mylib needs ninja: run `pip install ninja`")

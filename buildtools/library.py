@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from buildtools.cpu import CSRC, Toolchain, add_cpu_objects
+from buildtools.cuda import add_cuda_objects, choose_toolkit
 from buildtools.graph import ROOT, Graph, relative, write_if_changed
 from buildtools.torch_install import require_torch
 
@@ -19,12 +20,13 @@ def build_library(package: Path = ROOT / "mylib", *, sanitize: bool = False) -> 
     graph = Graph(ROOT / "build" / ("sanitize" if sanitize else "release"))
     if sanitize:
         package = graph.directory
-    objects = add_cpu_objects(graph, toolchain)
+    cuda = None if sanitize else choose_toolkit(toolchain.torch)
+    objects = [*(add_cuda_objects(graph, toolchain, cuda) if cuda else []), *add_cpu_objects(graph, toolchain)]
     library = package / LIBRARY_NAME
-    graph.add(library, objects, toolchain.link_command(library, objects))
+    graph.add(library, objects, toolchain.link_command(library, objects, cuda.link_flags if cuda else []))
     for header in sorted(CSRC.glob("*.h")):
         copy = package / "include/mylib" / header.name
         graph.add(copy, [header], ["cp", relative(header), relative(copy)])
     graph.run()
-    record = {"torch": toolchain.torch.version, "cuda": None}
+    record = {"torch": toolchain.torch.version, "cuda": cuda.version if cuda else None}
     write_if_changed(package / "_build_info.json", json.dumps(record) + "\n")

@@ -1,0 +1,131 @@
+"""Every operator's CUDA kernels on the stand-in, against its record."""
+
+import pytest
+import torch
+from records import FLOAT_DTYPES, all_records, as_tuple, assert_identical, map_tensors, tensors_in
+
+from stand_in import ASCENDING, DESCENDING, SHUFFLED, cuda_kernels, operators_with
+
+ORDERS = (ASCENDING, DESCENDING, SHUFFLED)
+
+
+@pytest.fixture(params=all_records())
+def record(request):
+    return all_records()[request.param]
+
+
+def check_against_reference(record, arguments, order, note, deterministic=False):
+    with cuda_kernels(order, deterministic=deterministic):
+        actual = record.with_gradients(record.function, arguments)
+    record.assert_matches(actual, record.expected(arguments), arguments, f"{note}, order {order}")
+
+
+def check_against_cpu(record, arguments, run, deterministic=False):
+    with cuda_kernels(deterministic=deterministic):
+        actual = run(record.function, arguments)
+    expected = run(record.function, arguments)
+    record.assert_matches(actual, expected, arguments)
+    return actual, expected
+
+
+def test_every_cpu_kernel_has_a_cuda_kernel(record):
+    names = {schema.partition("(")[0] for schema in record.schemas}
+    assert names & operators_with("CPU") <= operators_with("CUDA")
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+def test_matches_the_reference(record, dtype):
+    for seed in range(18 if dtype == torch.float32 else 6):
+        arguments = record.arguments(seed, dtype)
+        check_against_reference(
+            record, arguments, seed % 3 + seed // 9 * 3, f"seed {seed}", deterministic=seed % 2 == 1
+        )
+
+
+def test_coordinates_of_another_dtype(record):
+    for seed, (data, coordinates) in enumerate([(torch.float32, torch.float64), (torch.float64, torch.bfloat16)]):
+        arguments = record.arguments(seed, data, coordinate_dtype=coordinates)
+        check_against_cpu(record, arguments, record.with_gradients)
+
+
+def channels_last(tensor):
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+
+
+def misaligned(tensor):
+    return tensor.new_empty(tensor.numel() + 1).as_strided(tensor.shape, tensor.stride(), 1).copy_(tensor)
+
+
+LAYOUTS = {
+    "channels_last": channels_last,
+    "misaligned": misaligned,
+    "misaligned_channels_last": lambda tensor: misaligned(channels_last(tensor)),
+    "every_other": lambda tensor: torch.stack([tensor, tensor], -1)[..., 0],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout(record, layout):
+    for seed in range(20, 26):
+        arguments = map_tensors(LAYOUTS[layout], record.arguments(seed, torch.float16 if seed % 3 else torch.float32))
+        actual, expected = check_against_cpu(record, arguments, record.with_gradients, deterministic=seed % 2 == 1)
+        assert [tensor.dtype for tensor in actual] == [tensor.dtype for tensor in expected]
+        for got, wanted in zip(actual, expected, strict=True):
+            assert got.is_contiguous() == wanted.is_contiguous()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_empty_input(record, deterministic):
+    check_against_reference(record, record.arguments(count=0), SHUFFLED, "empty", deterministic)
+
+
+def test_the_same_bits_in_any_order_when_deterministic(record):
+    for seed in range(30, 33):
+        arguments, results = record.arguments(seed), []
+        for order in ORDERS:
+            with cuda_kernels(order, deterministic=True):
+                results.append(record.with_gradients(record.function, arguments))
+        for other in results[1:]:
+            assert_identical(other, results[0], f"seed {seed}")
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -1e30], ids=str)
+def test_hostile_coordinates(record, value):
+    def spoil(tensor):
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+        rows = tensor.view(-1, tensor.shape[-1])
+        rows[::3, -1], rows[1::4, -2 % rows.shape[1]] = value, -value  # never the first column, an image's index
+        return tensor
+
+    for seed in range(40, 44):
+        arguments = map_tensors(spoil, record.arguments(seed), record.coordinates)
+        check_against_cpu(record, arguments, record.with_gradients, deterministic=seed % 2 == 1)
+
+
+def test_second_derivatives(record):
+    def run(function, arguments):
+        arguments = map_tensors(lambda tensor: tensor.detach().requires_grad_(), arguments, record.differentiable)
+        leaves = tensors_in(arguments, record.differentiable)
+        results = as_tuple(function(**arguments))
+        for _ in range(2):
+            loss = sum(result.sin().sum() for result in results if result.requires_grad)
+            results = torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
+        return results
+
+    for seed in range(3 if record.differentiable else 0):
+        check_against_cpu(record, record.arguments(seed, torch.float64, size="tiny"), run)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_waits_for_the_device_only_to_learn_a_shape(record, deterministic):
+    for seed in range(3):
+        with cuda_kernels(deterministic=deterministic, watch_aten=True) as log:
+            record.with_gradients(record.function, record.arguments(seed))
+        assert len(log.waits) <= record.data_dependent_shape, log.waits
+
+
+def test_bad_input(record):
+    for bad in record.bad_inputs:
+        message = f"device-side assert|{bad.message}" if bad.needs_values else bad.message
+        with cuda_kernels(), pytest.raises((RuntimeError, ValueError, TypeError, IndexError), match=message):
+            record.function(**bad.applied_to(record.arguments(count=5)))

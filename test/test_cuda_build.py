@@ -1,0 +1,88 @@
+"""When CUDA is compiled, for which GPUs, and what a build without it says."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from records import all_records
+
+from buildtools import cuda
+from buildtools.torch_install import TorchInstall
+from mylib import _library
+
+CUDA_TORCH = TorchInstall(Path(), "2.11.0+cu130", "13.0")
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Sets up the GPUs, the nvcc and the variables that a build finds."""
+
+    def set_up(gpus=(), nvcc_major=13, **variables):
+        monkeypatch.setattr(cuda, "visible_gpus", lambda: list(gpus))
+        for name in ("FORCE_CUDA", "TORCH_CUDA_ARCH_LIST"):
+            monkeypatch.delenv(name, raising=False)
+        for name, value in {"CUDA_HOME": str(tmp_path), **variables}.items():
+            monkeypatch.setenv(name, value)
+        if nvcc_major:
+            nvcc = tmp_path / "bin/nvcc"
+            nvcc.parent.mkdir()
+            plan = f'"-I/kit/include" "-L/kit/lib" -D__CUDACC_VER_MAJOR__={nvcc_major} -D__CUDACC_VER_MINOR__=1'
+            nvcc.write_text(f"#!/bin/sh\necho '{plan}' >&2\n")
+            nvcc.chmod(0o755)
+
+    return set_up
+
+
+def codes(flags):
+    return [flag.rpartition("=")[2] for flag in flags]
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ({}, None),
+        ({"gpus": ["9.0"], "FORCE_CUDA": "0"}, None),
+        ({"gpus": ["9.0", "8.6", "9.0"]}, ["sm_86", "sm_90"]),
+        ({"gpus": ["9.0"], "TORCH_CUDA_ARCH_LIST": "8.0 9.0a"}, ["sm_80", "sm_90a"]),
+        ({"FORCE_CUDA": "1"}, ["sm_75", "sm_80", "compute_90", "sm_90"]),
+        ({"FORCE_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "Hopper;12.0"}, ["sm_120", "compute_90", "sm_90"]),
+    ],
+)
+def test_chooses_architectures(machine, setting, expected):
+    machine(**setting)
+    toolkit = cuda.choose_toolkit(CUDA_TORCH)
+    assert (toolkit and codes(toolkit.architectures)) == expected
+
+
+@pytest.mark.parametrize(
+    ("torch_install", "nvcc_major", "reason"),
+    [
+        (TorchInstall(Path(), "2.11.0+cpu", None), 13, "built without CUDA"),
+        (CUDA_TORCH, None, "nvcc is not in"),
+        (CUDA_TORCH, 12, "is CUDA 12.1, but torch was built with CUDA 13.0"),
+    ],
+)
+def test_says_why_cuda_is_left_out(machine, monkeypatch, capsys, torch_install, nvcc_major, reason):
+    machine(gpus=["9.0"], nvcc_major=nvcc_major)
+    assert cuda.choose_toolkit(torch_install) is None
+    assert reason in capsys.readouterr().err
+    monkeypatch.setenv("FORCE_CUDA", "1")
+    with pytest.raises(SystemExit, match=reason):
+        cuda.choose_toolkit(torch_install)
+
+
+def test_refuses_an_unknown_architecture():
+    with pytest.raises(SystemExit, match="TORCH_CUDA_ARCH_LIST holds 'sm_90'"):
+        cuda.architecture_flags("8.0;sm_90")
+
+
+@pytest.mark.skipif(
+    not torch.version.cuda or bool(_library.build_info["cuda"]), reason="needs a CPU-only mylib on CUDA torch"
+)
+@pytest.mark.parametrize("name", all_records())
+def test_a_cpu_only_build_says_how_to_rebuild(name):
+    record = all_records()[name]
+    if not record.operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU):
+        pytest.skip("one kernel serves every device")
+    with pytest.raises(NotImplementedError, match=f"mylib::{name} got a CUDA tensor.*FORCE_CUDA=1.*buildtools"):
+        record.operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), **record.arguments())
