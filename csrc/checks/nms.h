@@ -1,0 +1,17 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+
+namespace mylib::checks {
+
+// Kernels number their candidates in 32 bits.
+constexpr int64_t kMostNmsCandidates = UINT32_MAX;
+
+// For operators that select from one list of boxes, each of `columns` values.
+void check_nms(const char* op, const at::Tensor& boxes, int64_t columns, const at::Tensor& scores,
+               const std::optional<at::Tensor>& idxs, const std::optional<c10::SymInt>& max_output);
+
+}  // namespace mylib::checks

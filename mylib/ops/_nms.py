@@ -1,0 +1,62 @@
+"""Non-maximum suppression of upright boxes."""
+
+import torch
+from torch import Tensor
+
+__all__ = ["batched_nms", "nms"]
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None = None) -> Tensor:
+    """Keeps each box that no better kept box overlaps by an IoU above `iou_threshold`.
+
+    Args:
+        boxes: [N, 4] as (x1, y1, x2, y2), of a floating or integer dtype.
+        scores: [N], of any floating dtype. Among equal scores the lower index is better.
+        iou_threshold: a box is dropped when the IoU is strictly greater.
+        max_output: stop after this many boxes. The result is that of `nms(...)[:max_output]`, found sooner.
+
+    Returns:
+        The int64 indices of the kept boxes, best first.
+    """
+    return torch.ops.mylib.nms(boxes, scores, iou_threshold, max_output)
+
+
+def batched_nms(
+    boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float, max_output: int | None = None
+) -> Tensor:
+    """`nms` within each class: a box suppresses only boxes with the same value in `idxs`.
+
+    Args:
+        boxes: [N, 4] as (x1, y1, x2, y2), of a floating or integer dtype.
+        scores: [N], of any floating dtype. Among equal scores the lower index is better.
+        idxs: [N] classes. Any values will do; they are only compared with each other.
+        iou_threshold: a box is dropped when the IoU is strictly greater.
+        max_output: stop after this many boxes, counted over all classes.
+
+    Returns:
+        The int64 indices of the kept boxes of all classes, best first.
+    """
+    return torch.ops.mylib.batched_nms(boxes, scores, idxs, iou_threshold, max_output)
+
+
+def fake_kept_indices(boxes: Tensor, max_output: int | None) -> Tensor:
+    """Indices of a length that only the data can tell. A meta tensor never gets data, so it has the upper bound."""
+    if boxes.is_meta:
+        length = boxes.shape[0] if max_output is None else torch.sym_min(boxes.shape[0], max_output)
+    else:
+        length = torch.library.get_ctx().new_dynamic_size()
+    return boxes.new_empty(length, dtype=torch.int64)
+
+
+@torch.library.register_fake("mylib::nms")
+def _nms_fake(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None = None) -> Tensor:
+    torch.ops.mylib._check_nms("nms", boxes, False, scores, None, max_output)
+    return fake_kept_indices(boxes, max_output)
+
+
+@torch.library.register_fake("mylib::batched_nms")
+def _batched_nms_fake(
+    boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float, max_output: int | None = None
+) -> Tensor:
+    torch.ops.mylib._check_nms("batched_nms", boxes, False, scores, idxs, max_output)
+    return fake_kept_indices(boxes, max_output)
