@@ -36,7 +36,7 @@ import pkgutil
 
 from records._compare import as_tuple, assert_identical, assert_matches
 from records._draw import Draw
-from records._record import FLOAT_DTYPES, Arguments, BadInput, Record, map_tensors, tensors_in
+from records._record import FLOAT_DTYPES, Arguments, BadInput, Record, map_tensors, tensors_in, upstream_gradient
 
 __all__ = [
     "FLOAT_DTYPES",
@@ -50,6 +50,7 @@ __all__ = [
     "assert_matches",
     "map_tensors",
     "tensors_in",
+    "upstream_gradient",
 ]
 
 

@@ -135,10 +135,13 @@ class Record:
         """What `with_gradients` should give, by the reference."""
         return self.with_gradients(self.reference, map_tensors(lambda tensor: widened(tensor.cpu()), arguments))
 
-    def assert_matches(self, actual, expected, arguments: Arguments, note: str = "") -> None:
-        """Agreement to the rounding of the narrowest type that a call with `arguments` computes in."""
+    def tolerance_for(self, arguments: Arguments) -> float:
+        """The rounding of the narrowest type that a call with `arguments` computes in."""
         double = all(tensor.dtype == torch.float64 for tensor in tensors_in(arguments) if tensor.is_floating_point())
-        assert_matches(actual, expected, max(self.tolerance, 1e-11 if double else 3e-5), f"{self.name} {note}")
+        return max(self.tolerance, 1e-11 if double else 3e-5)
+
+    def assert_matches(self, actual, expected, arguments: Arguments, note: str = "") -> None:
+        assert_matches(actual, expected, self.tolerance_for(arguments), f"{self.name} {note}")
 
 
 def upstream_gradient(result: Tensor) -> Tensor:

@@ -1,0 +1,46 @@
+"""Settings and fixtures that all tests share."""
+
+import contextlib
+
+import pytest
+import torch
+
+from mylib._library import build_info
+
+with contextlib.suppress(ImportError):  # the contract suite needs only torch, torchvision and pytest
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=HealthCheck
+    )
+    settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("records", "support")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "inductor: compiles with Inductor, which takes seconds")
+    config.addinivalue_line("markers", "subprocess: starts another Python process")
+    config.addinivalue_line("markers", "cuda: runs on a GPU")
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def devices():
+    has_gpu = build_info["cuda"] and torch.cuda.is_available()
+    return ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)] if has_gpu else ["cpu"]
+
+
+@pytest.fixture(params=devices())
+def device(request):
+    """The device axis: the CPU, and CUDA whenever a GPU is present and the build has its kernels."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_the_usual_threads():
+    """Seeds torch, and undoes a test's `torch.set_num_threads`."""
+    threads = torch.get_num_threads()
+    torch.default_generator.manual_seed(0)
+    yield
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)

@@ -1,0 +1,113 @@
+"""Derivatives of the first and second order, in both modes, and torch.func."""
+
+import pytest
+import torch
+from records import as_tuple, assert_matches, tensors_in, upstream_gradient
+from support.calls import over_tensors, requiring_grad
+from torch.autograd import gradcheck, gradgradcheck
+
+from contract import for_records
+
+for_differentiable = for_records(lambda record: record.differentiable)
+
+
+def differentiable_part(record, seed, device):
+    """A float64 function from the differentiable arguments to the floating results, and those arguments."""
+    arguments = requiring_grad(record.arguments(seed, torch.float64, device, "tiny"), record.differentiable)
+    call, leaves = over_tensors(record.function, arguments, record.differentiable)
+    return lambda *tensors: tuple(r for r in as_tuple(call(*tensors)) if r.is_floating_point()), leaves
+
+
+def reordering_slack(device):
+    return 0.0 if device == "cpu" else 1e-12
+
+
+@for_differentiable
+def test_gradcheck_in_both_modes(record, device):
+    for seed in range(6):
+        call, leaves = differentiable_part(record, seed, device)
+        assert gradcheck(call, leaves, check_forward_ad=True, fast_mode=seed > 1, nondet_tol=reordering_slack(device))
+
+
+@for_differentiable
+def test_gradgradcheck_in_both_modes(record, device):
+    for seed in range(6):
+        call, leaves = differentiable_part(record, seed, device)
+        slack = reordering_slack(device)
+        assert gradgradcheck(call, leaves, check_fwd_over_rev=True, fast_mode=seed > 0, nondet_tol=slack)
+
+
+@for_records()
+def test_only_differentiable_arguments_get_a_gradient(record, device):
+    arguments = record.arguments(device=device)
+    others = set(arguments) - set(record.differentiable)
+    arguments = requiring_grad(arguments)
+    results = [result for result in as_tuple(record.function(**arguments)) if result.requires_grad]
+    assert bool(results) == bool(record.differentiable)
+    torch.autograd.backward(results, [upstream_gradient(result) for result in results])
+    assert all(tensor.grad is None for tensor in tensors_in(arguments, others))
+    assert all(tensor.grad is not None for tensor in tensors_in(arguments, record.differentiable))
+
+
+@for_differentiable
+def test_each_gradient_can_be_asked_alone(record, device):
+    for seed in range(4):
+        arguments = record.arguments(seed, device=device)
+        call, tensors = over_tensors(record.function, arguments, record.differentiable)
+        together = record.with_gradients(record.function, arguments)[-len(tensors) :]
+        for position, expected in enumerate(together):
+            leaves = [tensor.detach().requires_grad_(index == position) for index, tensor in enumerate(tensors)]
+            results = [result for result in as_tuple(call(*leaves)) if result.requires_grad]
+            alone = torch.autograd.grad(results, leaves[position], [upstream_gradient(result) for result in results])
+            record.assert_matches(alone, expected, arguments, f"seed {seed}, tensor {position}")
+
+
+@for_records(lambda record: record.differentiable and not record.data_dependent_shape)
+@pytest.mark.parametrize("seed", range(2))
+def test_func_grad_jvp_and_jacobians_agree_with_autograd(record, seed, device):
+    call, leaves = differentiable_part(record, seed, device)
+    points, positions = tuple(leaf.detach() for leaf in leaves), tuple(range(len(leaves)))
+
+    def flat(*tensors):
+        # The extra zero gives an operator with an empty result a Jacobian too.
+        return torch.cat([*(result.flatten() for result in call(*tensors)), points[0].new_zeros(1)])
+
+    def loss(*tensors):
+        return flat(*tensors).square().sum()
+
+    jacobians = torch.autograd.functional.jacobian(flat, points)
+    assert_matches(torch.func.jacrev(flat, positions)(*points), jacobians, 1e-11, "jacrev")
+    assert_matches(torch.func.jacfwd(flat, positions)(*points), jacobians, 1e-11, "jacfwd")
+    assert_matches(torch.func.grad(loss, positions)(*points), torch.autograd.grad(loss(*leaves), leaves), 1e-11, "grad")
+    tangents = tuple(torch.randn_like(point) for point in points)
+    pushed = sum(j.reshape(len(j), -1) @ t.flatten() for j, t in zip(jacobians, tangents, strict=True))
+    assert_matches(torch.func.jvp(flat, points, tangents)[1], pushed, 1e-11, "jvp")
+
+
+@for_records(lambda record: not record.data_dependent_shape)
+@pytest.mark.parametrize("batch_dim", [0, -1])
+def test_vmap_agrees_with_a_loop(record, batch_dim, device):
+    floating = record.data + record.coordinates
+    for seed in range(3):
+        arguments = record.arguments(seed, torch.float64, device, count=3)
+        for names in [floating, *([name] for name in floating if tensors_in(arguments, [name]))]:
+            call, tensors = over_tensors(record.function, arguments, names)
+            variants = [[another(tensor, step) for tensor in tensors] for step in range(3)]
+            stacked = [torch.stack(column, batch_dim) for column in zip(*variants, strict=True)]
+            looped = [torch.stack(column) for column in zip(*(as_tuple(call(*v)) for v in variants), strict=True)]
+            record.assert_matches(torch.vmap(call, batch_dim)(*stacked), looped, arguments, f"seed {seed} {names}")
+
+
+@for_records(lambda record: record.differentiable and not record.data_dependent_shape)
+def test_per_sample_gradients_agree_with_a_loop(record, device):
+    call, leaves = differentiable_part(record, 0, device)
+    gradient = torch.func.grad(lambda *t: sum(r.square().sum() for r in call(*t)), tuple(range(len(leaves))))
+    variants = [[another(leaf.detach(), step) for leaf in leaves] for step in range(3)]
+    looped = [torch.stack(column) for column in zip(*(gradient(*variant) for variant in variants), strict=True)]
+    assert_matches(torch.vmap(gradient)(*map(torch.stack, zip(*variants, strict=True))), looped, 1e-11)
+
+
+def another(tensor, step):
+    """A different valid argument of the same shape: rows keep their meaning, and move."""
+    dims = list(range(max(tensor.dim() - 1, 1))) if tensor.dim() else []
+    return tensor.roll([step] * len(dims), dims) if dims else tensor + step

@@ -1,0 +1,131 @@
+"""Results and gradients, for every dtype and layout."""
+
+import pytest
+import torch
+from records import all_records, as_tuple, assert_identical, map_tensors, tensors_in, upstream_gradient
+from support.calls import requiring_grad
+from support.layouts import LAYOUTS, expanded
+
+from contract import for_float_dtypes, for_records
+
+
+def check_against_reference(record, arguments, note):
+    actual = record.with_gradients(record.function, arguments)
+    record.assert_matches(actual, record.expected(arguments), arguments, note)
+    results = actual[: len(actual) - len(tensors_in(arguments, record.differentiable))]
+    data = tensors_in(arguments, record.data)[0]
+    usual = tuple(data.dtype if result.is_floating_point() else torch.int64 for result in results)
+    wanted = record.result_dtypes(arguments) if record.result_dtypes else usual
+    assert tuple(result.dtype for result in results) == tuple(wanted)
+    assert all(result.device == data.device for result in results)
+
+
+@for_float_dtypes
+@for_records()
+def test_agrees_with_the_reference(record, dtype, device):
+    for seed in range(12):
+        check_against_reference(record, record.arguments(seed, dtype, device), f"seed {seed}")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "coordinate_dtype"),
+    [
+        (torch.float32, torch.float64),
+        (torch.float64, torch.float32),
+        (torch.float16, torch.float16),
+        (torch.bfloat16, torch.bfloat16),
+        (torch.float32, torch.float16),
+        (torch.bfloat16, torch.float64),
+    ],
+    ids=str,
+)
+@for_records(lambda record: record.coordinates)
+def test_coordinates_may_have_any_floating_dtype(record, dtype, coordinate_dtype, device):
+    for seed in range(3):
+        arguments = record.arguments(seed, dtype, device, coordinate_dtype=coordinate_dtype)
+        check_against_reference(record, arguments, f"seed {seed}")
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@for_records(lambda record: record.torchvision)
+def test_agrees_with_torchvision(record, dtype, device):
+    for seed, size in [*((seed, "small") for seed in range(12)), (0, "large")]:
+        arguments = record.arguments(seed, dtype, size=size)
+        on_device = map_tensors(lambda tensor: tensor.to(device), arguments)
+        if record.torchvision_gradients:
+            actual = record.with_gradients(record.function, on_device)
+            expected = record.with_gradients(record.torchvision, arguments)
+        else:
+            actual, expected = record.function(**on_device), record.torchvision(**arguments)
+        record.assert_matches(actual, expected, arguments, f"{size} seed {seed}")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@for_float_dtypes
+@for_records()
+def test_takes_any_strides(record, dtype, layout, device):
+    for seed, size in [(0, "small"), (1, "small"), (2, "small"), (3, "large" if dtype == torch.float32 else "tiny")]:
+        arguments = record.arguments(seed, dtype, device, size)
+        actual = record.with_gradients(record.function, map_tensors(layout, arguments))
+        record.assert_matches(actual, record.with_gradients(record.function, arguments), arguments, f"seed {seed}")
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+@for_records()
+def test_takes_expanded_tensors(record, dim, device):
+    names = record.data + record.coordinates if dim == 0 else set(record.data) - {"boxes"}
+    for seed in range(4):
+        arguments = map_tensors(lambda tensor: expanded(tensor, dim), record.arguments(seed, device=device), names)
+        expected = record.with_gradients(record.function, map_tensors(torch.Tensor.contiguous, arguments))
+        record.assert_matches(record.with_gradients(record.function, arguments), expected, arguments, f"seed {seed}")
+
+
+@for_records(lambda record: record.differentiable)
+def test_takes_an_upstream_gradient_in_any_strides(record, device):
+    for seed in range(4):
+        arguments = requiring_grad(record.arguments(seed, device=device), record.differentiable)
+        leaves = tensors_in(arguments, record.differentiable)
+        results = [result for result in as_tuple(record.function(**arguments)) if result.requires_grad]
+        for layout in (*LAYOUTS, lambda tensor: tensor.new_ones(()).expand(tensor.shape)):
+            upstream = [layout(upstream_gradient(result)) for result in results]
+            actual = torch.autograd.grad(results, leaves, upstream, retain_graph=True)
+            expected = torch.autograd.grad(results, leaves, [u.contiguous() for u in upstream], retain_graph=True)
+            record.assert_matches(actual, expected, arguments, f"seed {seed} {layout.__name__}")
+
+
+@pytest.mark.parametrize("count", [0, 1])
+@for_float_dtypes
+@for_records()
+def test_takes_empty_and_single_input(record, dtype, count, device):
+    for seed in range(3):
+        arguments = record.arguments(seed, dtype, device, count=count)
+        check_against_reference(record, arguments, f"seed {seed}")
+        results = as_tuple(record.function(**requiring_grad(arguments, record.differentiable)))
+        assert any(result.requires_grad for result in results) == bool(record.differentiable)
+
+
+@for_records()
+def test_leaves_its_arguments_alone(record, device):
+    for seed in range(4):
+        arguments = record.arguments(seed, device=device)
+        record.with_gradients(record.function, arguments)
+        assert_identical(tensors_in(arguments), tensors_in(record.arguments(seed, device=device)))
+
+
+@pytest.mark.parametrize(
+    ("record", "bad"),
+    [
+        pytest.param(record, bad, id=f"{name}-{bad.label}")
+        for name, record in all_records().items()
+        for bad in record.bad_inputs
+    ],
+)
+def test_bad_input_gets_a_clear_error(record, bad, device):
+    if bad.needs_values and device != "cpu":
+        pytest.skip("a device-side assertion would end this process's use of the GPU")
+    arguments = bad.applied_to(record.arguments(count=5))
+    for place in [device] if bad.needs_values or record.data_dependent_shape else [device, "meta"]:
+        placed = map_tensors(lambda tensor, place=place: tensor.to(place) if tensor.is_cpu else tensor, arguments)
+        for call in (record.function, record.operator):
+            with pytest.raises((RuntimeError, ValueError, IndexError, TypeError), match=bad.message):
+                call(**placed)

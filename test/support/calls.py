@@ -1,0 +1,50 @@
+"""Ways to call an operator and to see what it calls."""
+
+import torch
+from records import Arguments, Record, map_tensors, tensors_in
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def over_tensors(function, arguments: Arguments, names=None):
+    """`function` as one of the named tensor arguments alone, by position, and those tensors."""
+
+    def call(*tensors):
+        remaining = list(tensors)
+        return function(**map_tensors(lambda _: remaining.pop(0), arguments, names))
+
+    return call, tuple(tensors_in(arguments, names))
+
+
+def requiring_grad(arguments: Arguments, names=None) -> Arguments:
+    return map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.is_floating_point()), arguments, names)
+
+
+class _CallLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "mylib":
+            names = [argument.name for argument in operator._schema.arguments]
+            self.calls.append((operator, dict(zip(names, args, strict=False)) | (kwargs or {})))
+        return operator(*args, **(kwargs or {}))
+
+
+def private_calls(record: Record, arguments: Arguments) -> list[tuple[torch._ops.OpOverload, Arguments]]:
+    """The private operators that the forward and two backward passes reach, each with its keyword arguments."""
+    arguments = requiring_grad(arguments, record.differentiable)
+    leaves = tensors_in(arguments, record.differentiable)
+    with _CallLog() as log:
+        results = record.function(**arguments)
+        for _ in range(2):
+            results = [r for r in torch.utils._pytree.tree_leaves(results) if r is not None and r.requires_grad]
+            if results:
+                upstream = [torch.ones_like(result, requires_grad=True) for result in results]
+                results = torch.autograd.grad(results, leaves, upstream, create_graph=True, allow_unused=True)
+                leaves = leaves + upstream
+    return [
+        (operator, map_tensors(torch.Tensor.detach, keywords))
+        for operator, keywords in log.calls
+        if operator.__name__.startswith("_")
+    ]
