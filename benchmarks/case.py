@@ -1,0 +1,85 @@
+"""What a benchmark is made of."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], Any]
+
+
+def difference(ours: Any, expected: Any) -> str | None:
+    """Why the results differ, or None. Indices must be equal; values close, relative to their scale."""
+    if isinstance(expected, (tuple, list)):
+        if len(ours) != len(expected):
+            return f"{len(ours)} results, expected {len(expected)}"
+        return next(filter(None, map(difference, ours, expected)), None)
+    if ours.shape != expected.shape or ours.dtype != expected.dtype:
+        return f"{ours.dtype}{list(ours.shape)}, expected {expected.dtype}{list(expected.shape)}"
+    if torch.equal(ours, expected):
+        return None
+    if not expected.is_floating_point():
+        return "indices differ"
+    error = ((ours.float() - expected.float()).abs().max() / expected.abs().max()).item()
+    return None if error <= max(2e-4, 2 * torch.finfo(expected.dtype).eps) else f"relative error {error:.1e}"
+
+
+@dataclass
+class Case:
+    """Calls on one set of inputs."""
+
+    run: Callable[[Any], Any]
+    """Calls the operator from a namespace such as `mylib.ops` or `torchvision.ops`."""
+    reference: Call | None = None
+    """What users run today. By default, `run(torchvision.ops)`."""
+    peers: Callable[[], dict[str, Call]] = dict
+    """Makes the other contenders, by name. Only runs on the CPU use them."""
+    floor: Call | None = None
+    """The least work of the same kind: memory traffic, or a plain convolution."""
+    check: Callable[[Any, Any], str | None] = difference
+    """From mylib's result and the reference's: why they differ, or None."""
+
+
+@dataclass(frozen=True)
+class Target:
+    reference: float | None = None
+    """At least this many times as fast as the reference."""
+    best_peer: float | None = None
+    """At least this many times as fast as the fastest of the reference and every peer."""
+    floor: float | None = None
+    """At most this many times the floor's time."""
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    """operator/shape; the command line chooses by prefix."""
+    build: Callable[..., Case]
+    """Called with torch seeded and the device under test as torch's default. If it has a `scale` parameter, which
+    multiplies the work, `make scale` runs it too."""
+    target: Target = Target()
+    _: KW_ONLY
+    against: str = "torchvision"
+    """The reference's name in the table."""
+    memory: bool = False
+    """Also measure the peak memory of mylib and of the reference."""
+    chart: str | None = None
+    """The label of its bar, if it belongs in the README's chart."""
+    cpu_only: bool = False
+
+
+def with_grads(function: Callable[..., Tensor], *leaves: Tensor) -> Callable[..., Any]:
+    """Forward and backward of `function`, against one fixed upstream gradient."""
+    for leaf in leaves:
+        leaf.requires_grad_()
+    upstream: list[Tensor] = []
+
+    def step(*args: object) -> tuple[Tensor, ...]:
+        out = function(*args)
+        if not upstream:
+            upstream.append(torch.randn_like(out))
+        return (out.detach(), *torch.autograd.grad(out, leaves, upstream[0]))
+
+    return step
