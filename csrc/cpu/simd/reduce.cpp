@@ -1,0 +1,293 @@
+// These are plain integer loops, which the compiler vectorises for each instruction set: at::vec has no NEON integer
+// vectors in the oldest supported torch. Each function runs along whichever axis of the block is adjacent in memory.
+#include "cpu/simd/reduce.h"
+
+#include "cpu/simd/vec.h"
+
+namespace mylib::cpu {
+namespace {
+
+// Steps of the run that are combined in registers before the lanes' totals are touched.
+constexpr int kStepsAtOnce = 4;
+
+// A shorter run does not repay the maximum across a vector at its end. Vectors of 64-bit keys have few lanes.
+template <typename Key>
+constexpr int64_t kLongRun = sizeof(Key) == 8 ? 4 : 128 / sizeof(Key);
+
+template <typename Key>
+constexpr int64_t kStrip = 4 * kLanes<Key>;
+
+template <typename T>
+C10_ALWAYS_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <typename T>
+C10_ALWAYS_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+bool has_adjacent_lanes(const ReduceBlock& block) {
+  return block.lanes.stride.input == 1 && (block.lanes.size >= 8 || block.lanes.size >= block.run.size);
+}
+
+bool has_adjacent_runs(const ReduceBlock& block) {
+  return block.run.stride.input == 1 && block.run.size >= 4;
+}
+
+// Short runs with little or no gap between them.
+template <typename Key>
+bool has_packed_short_runs(const ReduceBlock& block) {
+  return block.run.stride.input == 1 && block.run.size < kLongRun<Key> && block.lanes.size >= 8 &&
+         block.lanes.stride.input > 0 && block.lanes.stride.input <= 2 * block.run.size;
+}
+
+// Calls `visit(lane, step)` for the whole block, with the longer axis innermost.
+template <typename Visit>
+C10_ALWAYS_INLINE void for_each_entry(int64_t lanes, int64_t steps, Visit visit) {
+  if (lanes >= steps) {
+    for (int64_t step = 0; step < steps; ++step) {
+      for (int64_t lane = 0; lane < lanes; ++lane) visit(lane, step);
+    }
+  } else {
+    for (int64_t lane = 0; lane < lanes; ++lane) {
+      for (int64_t step = 0; step < steps; ++step) visit(lane, step);
+    }
+  }
+}
+
+// What is left of a Ranking for integers.
+template <typename Key>
+struct IntegerRanking {
+  Key flip;
+  Key key(Key bits) const { return bits ^ flip; }
+  Key bits(Key key) const { return key ^ flip; }
+};
+
+template <typename Key, typename Body>
+C10_ALWAYS_INLINE void with_cheapest_order(Ranking<Key> ranking, Body body) {
+  if constexpr (sizeof(Key) > 1) {
+    if (ranking.magnitude != 0) return body(ranking);
+  }
+  body(IntegerRanking<Key>{ranking.flip});
+}
+
+template <int kSteps, typename Order, typename Key>
+void reduce_planes(Order order, ReduceBlock block, const Key* input, Key* __restrict result) {
+  const int64_t stride = block.run.stride.input;
+  for (int64_t lane = 0; lane < block.lanes.size; ++lane) {
+    Key key = order.key(input[lane]);
+    for (int step = 1; step < kSteps; ++step) key = larger(key, order.key(input[step * stride + lane]));
+    result[lane] = order.bits(key);
+  }
+}
+
+// Not inlined, or GCC jams the caller's loop into this one and then fails to vectorise it.
+template <int kSteps, typename Order, typename Key>
+C10_NOINLINE void fold_steps(Order order, const Key* input, int64_t stride, int64_t lanes, Key* __restrict best) {
+  for (int64_t lane = 0; lane < lanes; ++lane) {
+    Key key = best[lane];
+    for (int step = 0; step < kSteps; ++step) key = larger(key, order.key(input[step * stride + lane]));
+    best[lane] = key;
+  }
+}
+
+template <typename Order, typename Key>
+void fold_across_lanes(Order order, ReduceBlock block, const Key* input, Key* best) {
+  const int64_t steps = block.run.size, stride = block.run.stride.input;
+  int64_t step = 0;
+  for (; step + kStepsAtOnce <= steps; step += kStepsAtOnce) {
+    fold_steps<kStepsAtOnce>(order, input + step * stride, stride, block.lanes.size, best);
+  }
+  for (; step < steps; step += 2) {  // a last single step is taken twice, which changes no maximum
+    fold_steps<2>(order, input + step * stride, step + 1 < steps ? stride : 0, block.lanes.size, best);
+  }
+}
+
+// Two halves that overlap just enough to be whole vectors leave no remainder.
+template <typename Order, typename Key>
+C10_ALWAYS_INLINE Key fold_by_halves(Order order, const Key* run, int64_t length, Key best) {
+  const int64_t span = smaller(round_up((length + 1) / 2, kLanes<Key>), length);
+  const Key* back = run + length - span;
+  for (int64_t i = 0; i < span; ++i) best = larger(best, larger(order.key(run[i]), order.key(back[i])));
+  return best;
+}
+
+// The hardware's own prefetching stops at each page. The address may lie past the tensor: a prefetch never faults.
+template <size_t kBytes>
+C10_ALWAYS_INLINE void prefetch_ahead([[maybe_unused]] const void* here) {
+#if defined(__GNUC__)
+  for (size_t byte = 0; byte < kBytes; byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(here) + 2048 + byte));
+  }
+#endif
+}
+
+// One stream through memory, into maxima that do not wait for each other.
+template <typename Order, typename Key>
+C10_NOINLINE Key fold_by_strips(Order order, const Key* run, int64_t length, Key best) {
+  alignas(64) Key strip[kStrip<Key>];
+  for (int64_t i = 0; i < kStrip<Key>; ++i) strip[i] = order.key(run[length - kStrip<Key> + i]);
+  for (int64_t start = 0; start + kStrip<Key> < length; start += kStrip<Key>) {
+    prefetch_ahead<sizeof(strip)>(run + start);
+#pragma omp simd
+    for (int64_t i = 0; i < kStrip<Key>; ++i) strip[i] = larger(strip[i], order.key(run[start + i]));
+  }
+#pragma omp simd reduction(max : best)
+  for (int64_t i = 0; i < kStrip<Key>; ++i) best = larger(best, strip[i]);
+  return best;
+}
+
+template <typename Order, typename Key>
+void fold_along_runs(Order order, ReduceBlock block, const Key* input, Key* __restrict best) {
+  const int64_t length = block.run.size;
+  for (int64_t lane = 0; lane < block.lanes.size; ++lane) {
+    const Key* run = input + lane * block.lanes.stride.input;
+    best[lane] = length >= 4 * kStrip<Key> ? fold_by_strips(order, run, length, best[lane])
+                                           : fold_by_halves(order, run, length, best[lane]);
+  }
+}
+
+// Takes the maximum of a window at every position, which needs no shuffles, and keeps those where a run starts.
+// Each pass triples the window, until two of them cover a run.
+template <typename Key>
+void fold_by_windows(Ranking<Key> ranking, ReduceBlock block, const Key* input, Key* __restrict best) {
+  constexpr int64_t kCapacity = 4096 / sizeof(Key);
+  alignas(64) Key buffers[2][kCapacity];
+  const int64_t length = block.run.size, stride = block.lanes.stride.input;
+  const int64_t batch = (kCapacity - length) / stride + 1;
+  for (int64_t first = 0; first < block.lanes.size; first += batch) {
+    const int64_t lanes = smaller(batch, block.lanes.size - first);
+    int64_t positions = (lanes - 1) * stride + length, window = 1, current = 0;
+    for (int64_t i = 0; i < positions; ++i) buffers[0][i] = ranking.key(input[first * stride + i]);
+    for (; 2 * window < length; current ^= 1) {
+      const Key* __restrict narrow = buffers[current];
+      Key* __restrict wide = buffers[current ^ 1];
+      const int64_t reach = smaller(2 * window, length - window);
+      positions -= reach;
+      for (int64_t i = 0; i < positions; ++i)
+        wide[i] = larger(narrow[i], larger(narrow[i + window], narrow[i + reach]));
+      window += reach;
+    }
+    const Key *front = buffers[current], *back = front + length - window;
+    for (int64_t i = 0; i < lanes; ++i) {
+      best[first + i] = larger(best[first + i], larger(front[i * stride], back[i * stride]));
+    }
+  }
+}
+
+template <int kSteps, typename Key>
+C10_NOINLINE void count_steps(Ranking<Key> ranking, const Key* input, int64_t stride, int64_t lanes, const Key* cutoff,
+                              int64_t* __restrict ties) {
+  for (int64_t lane = 0; lane < lanes; ++lane) {
+    Key found = 0;
+    for (int step = 0; step < kSteps; ++step) found += ranking.key(input[step * stride + lane]) >= cutoff[lane];
+    ties[lane] += found;
+  }
+}
+
+template <typename Key>
+int64_t count_in_run(Ranking<Key> ranking, const Key* run, int64_t length, Key cutoff) {
+  constexpr int64_t kPiece = 1 << 14;  // its count fits the narrowest key, so vectors need no widening
+  int64_t ties = 0;
+  for (int64_t begin = 0; begin < length; begin += kPiece) {
+    Key found = 0;
+    for (int64_t i = begin, end = smaller(begin + kPiece, length); i < end; ++i) found += ranking.key(run[i]) >= cutoff;
+    ties += found;
+  }
+  return ties;
+}
+
+}  // namespace
+
+template <Isa isa, typename Key>
+void ReduceKernels<isa, Key>::fold(Ranking<Key> ranking, const ReduceBlock& block, const Key* input,
+                                   Key* __restrict best) {
+  if (has_adjacent_lanes(block))
+    return with_cheapest_order(ranking, [&](auto order) { fold_across_lanes(order, block, input, best); });
+  if (has_packed_short_runs<Key>(block)) return fold_by_windows(ranking, block, input, best);
+  if (has_adjacent_runs(block))
+    return with_cheapest_order(ranking, [&](auto order) { fold_along_runs(order, block, input, best); });
+  const int64_t lane_stride = block.lanes.stride.input, stride = block.run.stride.input;
+  for_each_entry(block.lanes.size, block.run.size, [&](int64_t lane, int64_t step) {
+    best[lane] = larger(best[lane], ranking.key(input[lane * lane_stride + step * stride]));
+  });
+}
+
+template <Isa isa, typename Key>
+void ReduceKernels<isa, Key>::reduce_few_planes(Ranking<Key> ranking, const ReduceBlock& block, const Key* input,
+                                                Key* result) {
+  with_cheapest_order(ranking, [&](auto order) {
+    if (block.run.size == 2) return reduce_planes<2>(order, block, input, result);
+    if (block.run.size == 3) return reduce_planes<3>(order, block, input, result);
+    reduce_planes<4>(order, block, input, result);
+  });
+}
+
+template <Isa isa, typename Key>
+void ReduceKernels<isa, Key>::store(Ranking<Key> ranking, const ReduceAxis& lanes, const Key* best,
+                                    Key* __restrict result) {
+  const int64_t count = lanes.size, stride = lanes.stride.result;
+  if (stride == 1) {
+    for (int64_t lane = 0; lane < count; ++lane) result[lane] = ranking.bits(best[lane]);
+  } else {
+    for (int64_t lane = 0; lane < count; ++lane) result[lane * stride] = ranking.bits(best[lane]);
+  }
+}
+
+template <Isa isa, typename Key>
+void ReduceGradientKernels<isa, Key>::count(Ranking<Key> ranking, const ReduceBlock& block, const Key* input,
+                                            const Key* cutoff, int64_t* __restrict ties) {
+  const int64_t lanes = block.lanes.size, steps = block.run.size;
+  const int64_t lane_stride = block.lanes.stride.input, stride = block.run.stride.input;
+  if (has_adjacent_lanes(block)) {
+    int64_t step = 0;
+    for (; step + kStepsAtOnce <= steps; step += kStepsAtOnce) {
+      count_steps<kStepsAtOnce>(ranking, input + step * stride, stride, lanes, cutoff, ties);
+    }
+    for (; step < steps; ++step) count_steps<1>(ranking, input + step * stride, stride, lanes, cutoff, ties);
+  } else if (has_adjacent_runs(block)) {
+    for (int64_t lane = 0; lane < lanes; ++lane) {
+      ties[lane] += count_in_run(ranking, input + lane * lane_stride, steps, cutoff[lane]);
+    }
+  } else {
+    for_each_entry(lanes, steps, [&](int64_t lane, int64_t step) {
+      ties[lane] += ranking.key(input[lane * lane_stride + step * stride]) >= cutoff[lane];
+    });
+  }
+}
+
+template <Isa isa, typename Key>
+void ReduceGradientKernels<isa, Key>::spread(Ranking<Key> ranking, const ReduceBlock& block, const Key* input,
+                                             const Key* cutoff, const Key* share, Key* __restrict grad_input) {
+  const int64_t lanes = block.lanes.size, steps = block.run.size;
+  const ReduceOffsets across = block.lanes.stride, along = block.run.stride;
+  const auto write = [&](int64_t lane, int64_t source, int64_t target) {
+    grad_input[target] = share[lane] & -static_cast<Key>(ranking.key(input[source]) >= cutoff[lane]);
+  };
+  if (has_adjacent_lanes(block) && across.grad_input == 1) {
+    for (int64_t step = 0; step < steps; ++step) {
+      for (int64_t lane = 0; lane < lanes; ++lane)
+        write(lane, step * along.input + lane, step * along.grad_input + lane);
+    }
+  } else if (has_adjacent_runs(block) && along.grad_input == 1) {
+    for (int64_t lane = 0; lane < lanes; ++lane) {
+      for (int64_t step = 0; step < steps; ++step)
+        write(lane, lane * across.input + step, lane * across.grad_input + step);
+    }
+  } else {
+    for_each_entry(lanes, steps, [&](int64_t lane, int64_t step) {
+      write(lane, lane * across.input + step * along.input, lane * across.grad_input + step * along.grad_input);
+    });
+  }
+}
+
+template struct ReduceKernels<kIsa, int8_t>;
+template struct ReduceKernels<kIsa, int16_t>;
+template struct ReduceKernels<kIsa, int32_t>;
+template struct ReduceKernels<kIsa, int64_t>;
+template struct ReduceGradientKernels<kIsa, int16_t>;
+template struct ReduceGradientKernels<kIsa, int32_t>;
+template struct ReduceGradientKernels<kIsa, int64_t>;
+
+}  // namespace mylib::cpu

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+
+#include "common/reduce.h"
+#include "cpu/isa.h"
+
+namespace mylib::cpu {
+
+// A two-dimensional piece of the input: each of the `lanes` is reduced along `run`.
+struct ReduceBlock {
+  ReduceAxis lanes, run;
+};
+
+// Tensors are given as the bits of their elements, from the block's first. The other arrays have an entry a lane.
+template <Isa, typename Key>
+struct ReduceKernels {
+  // Raises `best` to the largest key of each lane.
+  static void fold(Ranking<Key> ranking, const ReduceBlock& block, const Key* input, Key* best);
+
+  // `fold` and `store` in one pass, for a run of 2 to 4 steps and lanes that are adjacent in the input and the result.
+  static void reduce_few_planes(Ranking<Key> ranking, const ReduceBlock& block, const Key* input, Key* result);
+
+  // Writes the values that the keys `best` stand for.
+  static void store(Ranking<Key> ranking, const ReduceAxis& lanes, const Key* best, Key* result);
+};
+
+template <Isa, typename Key>
+struct ReduceGradientKernels {
+  // Adds to `ties` how many keys of each lane reach its `cutoff`.
+  static void count(Ranking<Key> ranking, const ReduceBlock& block, const Key* input, const Key* cutoff, int64_t* ties);
+
+  // Writes the lane's `share` where a key reaches `cutoff`, and 0 elsewhere.
+  static void spread(Ranking<Key> ranking, const ReduceBlock& block, const Key* input, const Key* cutoff,
+                     const Key* share, Key* grad_input);
+};
+
+}  // namespace mylib::cpu
