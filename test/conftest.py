@@ -22,6 +22,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "inductor: compiles with Inductor, which takes seconds")
     config.addinivalue_line("markers", "subprocess: starts another Python process")
     config.addinivalue_line("markers", "cuda: runs on a GPU")
+    config.addinivalue_line("filterwarnings", r"ignore:`torch\.jit\.\w+` is deprecated")
     torch.backends.cudnn.allow_tf32 = False
 
 
