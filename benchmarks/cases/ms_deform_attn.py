@@ -21,7 +21,7 @@ def attention_by_grid_sample(value: Tensor, shapes: list[tuple[int, int]], where
     return total.view(batch, heads * depth, -1).transpose(1, 2).contiguous()
 
 
-def ms_deform_attn(side: int, levels: int, queries: int, train: bool = False, scale: int = 1) -> Case:
+def ms_deform_attn(side: int, levels: int, queries: int, *, train: bool = False, scale: int = 1) -> Case:
     shapes = [(side >> level, side >> level) for level in range(levels)]
     value = torch.randn(scale, sum(h * w for h, w in shapes), 8, 32)
     where = torch.rand(scale, queries, 1, 1, 1, 2) + 0.05 * torch.randn(scale, queries, 8, levels, 4, 2)

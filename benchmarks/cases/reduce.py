@@ -11,7 +11,7 @@ from benchmarks.case import Benchmark, Call, Case, Target, with_grads
 from benchmarks.runtimes import onnx_peers
 
 
-def reduce_max(shape: tuple[int, ...], dim: tuple[int, ...], train: bool = False, scale: int = 1) -> Case:
+def reduce_max(shape: tuple[int, ...], dim: tuple[int, ...], *, train: bool = False, scale: int = 1) -> Case:
     x = torch.randn(shape[0] * scale, *shape[1:]).mul(8).round()  # coarse values, so that maxima tie
 
     def forward(function: Callable[[Tensor], Tensor]) -> Tensor:

@@ -82,17 +82,27 @@ def is_clear(message: str, trial: Trial) -> bool:
 
 
 def assert_matches_despite_hostile_values(trial: Trial, actual, expected) -> None:
-    """The order of a sum decides whether it ends as NaN or infinite, and its error grows with its largest term."""
+    """Agreement, but for what the order of a sum decides.
+
+    NaN and infinity count as alike, and the error grows with the largest term. Values are compared only where both
+    sides are finite if a partial sum may overflow, and so are gradients at a point that is not finite itself.
+    """
     record, arguments = trial.record, trial.arguments
-    data = [tensor for tensor in tensors_in(arguments, record.data) if tensor.is_floating_point()]
-    largest_term = max([1.0, *map(largest_finite, data)])
-    for position, (got, wanted) in enumerate(zip(as_tuple(actual), as_tuple(expected), strict=True)):
+    variables = tensors_in(arguments, record.differentiable)
+    largest_term = max(map(largest_finite, tensors_in(arguments, record.data)), default=0)
+    may_overflow = any(largest_finite(tensor) > 1e29 for tensor in variables)
+    has_derivative = all(tensor.isfinite().all() for tensor in variables)
+    actual, expected = as_tuple(actual), as_tuple(expected)
+    for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         tolerance = record.tolerance_for(arguments)
         if got.is_floating_point() and got.shape == wanted.shape:
             if largest_term > 100:
                 tolerance *= max(1.0, largest_term / max(largest_finite(wanted), 1.0))
-            overflows = ~wanted.to(got.dtype).isfinite()
-            got, wanted = got.where(got.isfinite(), torch.nan), wanted.masked_fill(overflows, torch.nan)
+            ours, theirs = ~got.isfinite(), ~wanted.to(got.dtype).isfinite()
+            is_gradient = position >= max(1, len(actual) - len(variables))
+            if may_overflow or (is_gradient and not has_derivative):
+                ours = theirs = ours | theirs
+            got, wanted = got.masked_fill(ours, torch.nan), wanted.masked_fill(theirs, torch.nan)
         assert_matches(got, wanted, tolerance, f"tensor {position} of the results and gradients,")
 
 
