@@ -2,6 +2,7 @@
 // vectors in the oldest supported torch. Each function runs along whichever axis of the block is adjacent in memory.
 #include "cpu/simd/reduce.h"
 
+#include "cpu/simd/prefetch.h"
 #include "cpu/simd/vec.h"
 
 namespace mylib::cpu {
@@ -113,23 +114,13 @@ C10_ALWAYS_INLINE Key fold_by_halves(Order order, const Key* run, int64_t length
   return best;
 }
 
-// The hardware's own prefetching stops at each page. The address may lie past the tensor: a prefetch never faults.
-template <size_t kBytes>
-C10_ALWAYS_INLINE void prefetch_ahead([[maybe_unused]] const void* here) {
-#if defined(__GNUC__)
-  for (size_t byte = 0; byte < kBytes; byte += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(here) + 2048 + byte));
-  }
-#endif
-}
-
 // One stream through memory, into maxima that do not wait for each other.
 template <typename Order, typename Key>
 C10_NOINLINE Key fold_by_strips(Order order, const Key* run, int64_t length, Key best) {
   alignas(64) Key strip[kStrip<Key>];
   for (int64_t i = 0; i < kStrip<Key>; ++i) strip[i] = order.key(run[length - kStrip<Key> + i]);
   for (int64_t start = 0; start + kStrip<Key> < length; start += kStrip<Key>) {
-    prefetch_ahead<sizeof(strip)>(run + start);
+    prefetch(run + start, 2048 / sizeof(Key), kStrip<Key>);  // the hardware's own stops at each page
 #pragma omp simd
     for (int64_t i = 0; i < kStrip<Key>; ++i) strip[i] = larger(strip[i], order.key(run[start + i]));
   }
