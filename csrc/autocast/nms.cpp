@@ -6,7 +6,8 @@ namespace mylib::autocast {
 namespace {
 
 void register_rules(torch::Library& m) {
-  for (const char* name : {"nms", "batched_nms"}) m.impl(name, keep_dtypes());
+  for (const char* name : {"nms", "batched_nms", "multiclass_nms", "soft_nms", "nms_rotated", "box_iou_rotated"})
+    m.impl(name, keep_dtypes());
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <tuple>
 
 namespace mylib {
 
@@ -39,5 +40,19 @@ inline double score_threshold_as(at::ScalarType dtype, double threshold) {
   if (dtype == at::kHalf) return static_cast<float>(c10::Half(single));
   return dtype == at::kBFloat16 ? static_cast<float>(c10::BFloat16(single)) : single;
 }
+
+// The uninitialised results of multiclass_nms.
+struct Detections {
+  Detections(const at::Tensor& all_boxes, const at::Tensor& all_scores, const c10::SymInt& max_output)
+      : boxes(all_boxes.new_empty_symint({all_boxes.sym_size(0), max_output, 4})),
+        scores(all_scores.new_empty_symint({all_boxes.sym_size(0), max_output})),
+        labels(scores.new_empty_symint(scores.sym_sizes(), at::kLong)),
+        indices(scores.new_empty_symint(scores.sym_sizes(), at::kLong)),
+        counts(scores.new_empty_symint({all_boxes.sym_size(0)}, at::kLong)) {}
+
+  auto as_tuple() const { return std::make_tuple(boxes, scores, labels, indices, counts); }
+
+  at::Tensor boxes, scores, labels, indices, counts;
+};
 
 }  // namespace mylib

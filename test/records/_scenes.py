@@ -56,3 +56,9 @@ def minute(draw: Draw, count: int) -> Tensor:
 
 
 SCENES = {scene.__name__: scene for scene in (spread, piled, mixed_sizes, outliers, slivers, lattice, broken, minute)}
+
+
+def turned(draw: Draw, boxes: Tensor) -> Tensor:
+    """A scene as rotated boxes, with none, a little or any rotation."""
+    angles = draw.uniform(-1, 1, len(boxes), 1) * draw.choice(0, 10, 180)
+    return torch.cat([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2], angles], 1)

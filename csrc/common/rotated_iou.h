@@ -1,0 +1,110 @@
+// The IoU of rotated boxes, in double precision.
+//
+// In the frame of one box, that box is an upright rectangle. Clamping the other's outline to it leaves a closed curve
+// that encloses exactly their intersection, so the area is a sum over four edges. There is no list of vertices to sort
+// and no case that depends on the sign of a rounding error: near-identical boxes and shared edges are ordinary input.
+#pragma once
+
+#include <cmath>
+
+#include "common/box_iou.h"
+#include "common/host_device.h"
+
+namespace mylib {
+
+struct RotatedBox {
+  double x, y;                     // the centre
+  double half_width, half_height;  // the width runs along (cos, -sin), as y points down
+  double cos, sin;
+  double area;  // 0 if a side is not positive, NaN if a value is not finite
+};
+
+// From (cx, cy, w, h, degrees). Multiples of 90 degrees are exact, so upright boxes that touch have IoU 0.
+template <typename T>
+MYLIB_HOST_DEVICE RotatedBox rotated_box(const T* row) {
+  const double x = row[0], y = row[1], width = row[2], height = row[3], angle = row[4];
+  const double area = width * height;
+  const double magnitude = ::fabs(x) + ::fabs(y) + ::fabs(width) + ::fabs(height);
+  if (!(magnitude < 1e150 && angle - angle == 0)) return {0, 0, 0, 0, 1, 0, NAN};  // areas must not overflow
+  if (!(width > 0 && area > 0)) return {x, y, 0, 0, 1, 0, 0};
+  const double within_half_turn = ::fmod(angle, 180.0);  // a half turn maps a box onto itself
+  const double quarters = ::rint(within_half_turn / 90);
+  const double half_turns = (within_half_turn - 90 * quarters) / 180;
+#if defined(__CUDA_ARCH__)
+  const double cos = ::cospi(half_turns), sin = ::sinpi(half_turns);
+#else
+  constexpr double kPi = 3.14159265358979323846;
+  const double cos = std::cos(kPi * half_turns), sin = std::sin(kPi * half_turns);
+#endif
+  if (::fabs(quarters) == 1) return {x, y, height / 2, width / 2, cos, sin, area};
+  return {x, y, width / 2, height / 2, cos, sin, area};
+}
+
+// An upright box that contains `box`, rounding included.
+MYLIB_HOST_DEVICE Box<double> envelope_of(const RotatedBox& box) {
+  const double cos = ::fabs(box.cos), sin = ::fabs(box.sin);
+  const double reach_x = (box.half_width * cos + box.half_height * sin) * (1 + 1e-12) + ::fabs(box.x) * 1e-15;
+  const double reach_y = (box.half_width * sin + box.half_height * cos) * (1 + 1e-12) + ::fabs(box.y) * 1e-15;
+  return {box.x - reach_x, box.y - reach_y, box.x + reach_x, box.y + reach_y};
+}
+
+namespace rotated_detail {
+
+MYLIB_HOST_DEVICE double clamp_to(double value, double reach) {
+  return lesser(greater(value, -reach), reach);
+}
+
+// How far `value` lies from `from` to `to`, from 0 to 1.
+MYLIB_HOST_DEVICE double fraction(double value, double from, double to) {
+  return lesser(1.0, greater(0.0, (value - from) / (to - from)));  // 0 / 0 gives 0
+}
+
+// The integral of x dy along an edge, with both coordinates clamped to the rectangle of these half sides.
+MYLIB_HOST_DEVICE double clamped_edge_integral(double x0, double y0, double x1, double y1, double half_width,
+                                               double half_height) {
+  const double y_in = clamp_to(y0, half_height), y_out = clamp_to(y1, half_height);
+  const double x_in = x0 + (x1 - x0) * fraction(y_in, y0, y1), x_out = x0 + (x1 - x0) * fraction(y_out, y0, y1);
+  // From x_in to x_out the clamped x stays at `first`, moves to `last`, and stays there.
+  const double first = clamp_to(x_in, half_width), last = clamp_to(x_out, half_width);
+  const double moving = (fraction(first, x_in, x_out) + fraction(last, x_in, x_out)) / 2;
+  return (last + (first - last) * moving) * (y_out - y_in);
+}
+
+}  // namespace rotated_detail
+
+// 0 if a box is empty, and NaN if one is not finite.
+MYLIB_HOST_DEVICE double rotated_iou(const RotatedBox& first, const RotatedBox& second) {
+  if (!(first.area > 0 && second.area > 0)) return first.area * second.area;
+  // The error grows with the area of the box that clamps, so the smaller one does.
+  const RotatedBox a = second.area < first.area ? second : first, b = second.area < first.area ? first : second;
+  const double dx = b.x - a.x, dy = b.y - a.y;
+  const double x = dx * a.cos - dy * a.sin, y = dx * a.sin + dy * a.cos;
+  const double cos = a.cos * b.cos + a.sin * b.sin;
+  const double sin = rounded_product(a.cos, b.sin) - rounded_product(a.sin, b.cos);
+
+  // Boxes that an edge separates have an IoU of exactly 0.
+  const double along = ::fabs(cos), across = ::fabs(sin);
+  const bool meet = ::fabs(x) < a.half_width + b.half_width * along + b.half_height * across &&
+                    ::fabs(y) < a.half_height + b.half_width * across + b.half_height * along &&
+                    ::fabs(x * cos - y * sin) < b.half_width + a.half_width * along + a.half_height * across &&
+                    ::fabs(x * sin + y * cos) < b.half_height + a.half_width * across + a.half_height * along;
+  if (!meet) return 0;
+
+  const double ux = b.half_width * cos, uy = -b.half_width * sin, vx = b.half_height * sin, vy = b.half_height * cos;
+  const double xs[4] = {x - ux - vx, x + ux - vx, x + ux + vx, x - ux + vx};
+  const double ys[4] = {y - uy - vy, y + uy - vy, y + uy + vy, y - uy + vy};
+  double shared = 0;
+  for (int i = 0; i < 4; ++i) {
+    const int next = (i + 1) % 4;
+    shared += rotated_detail::clamped_edge_integral(xs[i], ys[i], xs[next], ys[next], a.half_width, a.half_height);
+  }
+  shared = lesser(a.area, greater(0.0, shared));
+  return shared / (b.area + (a.area - shared));
+}
+
+// As an IoU is reported and compared: in float32, unless the boxes are float64.
+MYLIB_HOST_DEVICE double rounded_iou(double iou, bool boxes_are_double) {
+  return boxes_are_double ? iou : static_cast<float>(iou);
+}
+
+}  // namespace mylib

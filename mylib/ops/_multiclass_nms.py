@@ -1,0 +1,58 @@
+"""A detector's whole post-processing in one call of fixed shape."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mylib.ops._batching import batch_first
+
+__all__ = ["Detections", "multiclass_nms"]
+
+
+class Detections(NamedTuple):
+    """The result of `multiclass_nms`. Of each image's `max_output` rows, the first `counts[b]` are detections."""
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+    indices: Tensor
+    counts: Tensor
+
+
+def multiclass_nms(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, score_threshold: float, max_output: int
+) -> Detections:
+    """Filters by score, suppresses within each class, and returns the best `max_output` detections of each image.
+
+    Args:
+        boxes: [B, N, 4], or [B, N, C, 4] for a box per class, as (x1, y1, x2, y2).
+        scores: [B, N, C], in any strides. Among equal scores the lower box index is better, then the lower class.
+        iou_threshold: a box is dropped when its IoU with a better one of its class is strictly greater.
+        score_threshold: only scores strictly greater take part.
+        max_output: the number of rows for each image.
+
+    Returns:
+        `boxes` [B, max_output, 4] and `scores` [B, max_output], best first, padded with zeros, and differentiable as
+        a gather is; int64 `labels` and `indices` [B, max_output], padded with -1; and int64 `counts` [B].
+    """
+    result = torch.ops.mylib.multiclass_nms(boxes, scores, iou_threshold, score_threshold, max_output)
+    return Detections(result[0], result[1], result[2], result[3], result[4])
+
+
+@torch.library.register_vmap("mylib::multiclass_nms")
+def _multiclass_nms_vmap(
+    info: Any, in_dims: tuple[Any, ...], boxes: Tensor, scores: Tensor, *options: Any
+) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+    boxes, scores = batch_first(boxes, in_dims[0], info.batch_size), batch_first(scores, in_dims[1], info.batch_size)
+    results = torch.ops.mylib.multiclass_nms(boxes.flatten(0, 1), scores.flatten(0, 1), *options)
+    return tuple(result.unflatten(0, scores.shape[:2]) for result in results), (0,) * len(results)
+
+
+@torch.library.register_vmap("mylib::_multiclass_nms_backward")
+def _multiclass_nms_backward_vmap(
+    info: Any, in_dims: tuple[Any, ...], grad: Tensor, rows: Tensor, row_count: int
+) -> tuple[Tensor, int]:
+    grad, rows = batch_first(grad, in_dims[0], info.batch_size), batch_first(rows, in_dims[1], info.batch_size)
+    sums = torch.ops.mylib._multiclass_nms_backward(grad.flatten(0, 1), rows.flatten(0, 1), row_count)
+    return sums.unflatten(0, rows.shape[:2]), 0
