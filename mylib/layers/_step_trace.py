@@ -1,0 +1,150 @@
+"""Traces one step of a Recurrent, forward and backward, and checks that it can be repeated."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
+
+from ._tracing import FakeWorld, aten, first_line, without_autocast
+
+
+class StepError(ValueError):
+    """A step breaks one of Recurrent's rules."""
+
+
+@dataclasses.dataclass
+class StepCall:
+    """A step as a function of flat lists: its weights (every tensor that it holds), the inputs and the state."""
+
+    step: nn.Module
+    weight_names: list[str]
+    input_spec: pytree.TreeSpec
+    state_spec: pytree.TreeSpec
+
+    def split(self, flat: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        weights_end = len(self.weight_names)
+        inputs_end = weights_end + self.input_spec.num_leaves
+        return flat[:weights_end], flat[weights_end:inputs_end], flat[inputs_end:]
+
+    def __call__(self, weights: dict[str, Tensor], x: Sequence[Tensor], state: Sequence[Tensor]) -> tuple[Any, Any]:
+        arguments = pytree.tree_unflatten(x, self.input_spec), pytree.tree_unflatten(state, self.state_spec)
+        y, new_state = check_result(torch.func.functional_call(self.step, weights, arguments), arguments[1])
+        return y, pytree.tree_leaves(new_state)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if leaf is not None]
+
+
+def check_result(result: Any, state: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise StepError(f"Recurrent: the step must return a pair (output, state), got {type(result).__name__}")
+    before, after = pytree.tree_leaves(state), pytree.tree_leaves(result[1])
+    for leaf in tensors_in(result[0]) + after:
+        if not isinstance(leaf, Tensor):
+            raise StepError(f"Recurrent: the step must return tensors or tuples of them, got {type(leaf).__name__}")
+    if len(before) != len(after) or any(a.shape != b.shape for a, b in zip(before, after, strict=True)):
+        given, returned = [list(t.shape) for t in before], [list(t.shape) for t in after]
+        raise StepError(f"Recurrent: the state must keep its shape, but the step turns {given} into {returned}")
+    return result[0], result[1]
+
+
+@dataclasses.dataclass
+class StepTrace:
+    """``module`` maps (weights, inputs, state, gradients of the results) to (results, gradients of the arguments).
+
+    The results are the outputs, then the new state. A gradient that is not needed, or is always zero, is None.
+    """
+
+    module: fx.GraphModule
+    output: Any  # y_t, of fake tensors
+    results: list[Tensor]
+
+
+def trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: Sequence[bool]) -> StepTrace:
+    try:
+        return _trace_step(call, arguments, list(needs_grad))
+    except StepError:
+        raise
+    except Exception as error:
+        shapes = [list(tensor.shape) for tensor in arguments[len(call.weight_names) :]]
+        raise StepError(
+            f"Recurrent: the step ({type(call.step).__name__}) cannot be traced on inputs and state of shapes {shapes}; "
+            f"it must fit them and not branch on tensor values or leave torch. Tracing: {first_line(error)}"
+        ) from error
+
+
+def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bool]) -> StepTrace:
+    world = FakeWorld()
+    first_state = len(arguments) - call.state_spec.num_leaves
+    reassigned: set[str] = set()
+
+    def forward(flat: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+        given, x, state = call.split(flat)
+        weights = dict(zip(call.weight_names, given, strict=True))
+        # The copies let the step work in place on its arguments; they are dropped from the graph below.
+        y, state = call(weights, [t.clone() for t in x], [t.clone() for t in state])
+        reassigned.update(name for name, t in zip(call.weight_names, given, strict=True) if weights[name] is not t)
+        return y, [*tensors_in(y), *(tensor.contiguous() for tensor in state)]
+
+    # A state needs a gradient as soon as it takes up something that does, which may take several steps.
+    while True:
+        fakes = [world.like(tensor, needed) for tensor, needed in zip(arguments, needs_grad, strict=True)]
+        with world.active():
+            output, results = forward(fakes)
+        new_state = results[len(results) - call.state_spec.num_leaves :]
+        grown = [
+            i for i, t in enumerate(new_state, first_state) if t.requires_grad and any(needs_grad) and not needs_grad[i]
+        ]
+        grown = [i for i in grown if arguments[i].is_floating_point() or arguments[i].is_complex()]
+        if not grown:
+            break
+        for index in grown:
+            needs_grad[index] = True
+    if not all(isinstance(size, int) for result in results for size in result.shape):
+        raise StepError("Recurrent: the shape of the step's output must not depend on the data")
+
+    def forward_and_backward(*flat: Tensor) -> list[Tensor | None]:
+        primals, cotangents = flat[: len(fakes)], flat[len(fakes) :]
+        _, results = forward(primals)
+        pairs = [(result, g) for result, g in zip(results, cotangents, strict=True) if result.requires_grad]
+        gradients: list[Tensor | None] = [None] * len(primals)
+        wanted = [index for index, needed in enumerate(needs_grad) if needed]
+        if pairs and wanted:
+            with without_autocast(primals):
+                roots, seeds = zip(*pairs, strict=True)
+                found = torch.autograd.grad(roots, [primals[i] for i in wanted], seeds, allow_unused=True)
+            for index, gradient in zip(wanted, found, strict=True):
+                gradients[index] = gradient.contiguous() if gradient is not None and index >= first_state else gradient
+        return [*results, *gradients]
+
+    fakes = [world.like(tensor, needed) for tensor, needed in zip(arguments, needs_grad, strict=True)]
+    module = world.trace(forward_and_backward, [*fakes, *map(world.like, results)])
+    placeholders = module.graph.find_nodes(op="placeholder")
+    _check_weights(call, module, placeholders, reassigned)
+    for node in placeholders:
+        for copy in [user for user in node.users if user.target is aten.clone.default]:
+            copy.replace_all_uses_with(node)
+            module.graph.erase_node(copy)
+    return StepTrace(module, output, results)
+
+
+def _check_weights(call: StepCall, module: fx.GraphModule, inputs: list[fx.Node], reassigned: set[str]) -> None:
+    buffers = dict(call.step.named_buffers())
+    for name, node in zip(call.weight_names, inputs, strict=False):
+        written = any(user.target is aten.copy_.default and user.args[0] is node for user in node.users)
+        if written or (name in reassigned and (node.users or name in buffers)):
+            raise StepError(
+                f"Recurrent: the step updates its buffer {name!r}; carry that value in the state instead "
+                "(put a batch norm in eval mode, or use a group norm)"
+            )
+    for node in module.graph.find_nodes(op="get_attr"):
+        constant = getattr(module, str(node.target))
+        if getattr(constant, "requires_grad", False):
+            raise StepError(
+                f"Recurrent: the step uses a tensor of shape {list(constant.shape)} that needs a gradient but is not "
+                "one of its own; make it a parameter or attribute of the step, or pass it in the state"
+            )

@@ -1,0 +1,140 @@
+"""Fake tensors and ATen-level tracing, shared by programs and Recurrent."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
+
+aten = torch.ops.aten
+
+# Tracing patches nn.Module and swaps fake tensors into the user's modules, so one thread traces at a time.
+TRACE_LOCK = threading.RLock()
+
+
+class FakeWorld:
+    """Tensors without data, whose sizes may be symbols."""
+
+    def __init__(self) -> None:
+        self.shape_env = ShapeEnv()
+        self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
+
+    def free_size(self, name: str, example: int) -> torch.SymInt | int:
+        """A symbol that takes the branches which ``example`` takes; torch keeps 0 and 1 as plain numbers."""
+        from torch._dynamo.source import LocalSource  # takes a second to import
+
+        source = LocalSource(name)
+        symbol = self.shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
+        return self.shape_env.create_symintnode(symbol, hint=example, source=source)
+
+    def like(self, tensor: Tensor, requires_grad: bool = False) -> Tensor:
+        with self.active():
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device, requires_grad=requires_grad)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Runs torch on fake tensors with autograd on, whatever modes and hooks the caller has set."""
+
+        def silence(record: logging.LogRecord) -> bool:
+            return False
+
+        log = logging.getLogger(FakeTensorMode.__module__)  # logs a traceback for each error that it also raises
+        with (
+            TRACE_LOCK,
+            _disable_current_modes(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor),
+            enable_python_dispatcher(),
+            self.mode,
+        ):
+            log.addFilter(silence)
+            try:
+                yield
+            finally:
+                log.removeFilter(silence)
+
+    def trace(self, function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Tensor]) -> fx.GraphModule:
+        """The ATen graph of ``function``. It mutates nothing, except by a final ``copy_`` into an input."""
+        self.shape_env.pending_fresh_unbacked_symbols.clear()  # data-dependent sizes of earlier, untraced runs
+        with self.active():
+            module = make_fx(lambda *tensors: list(function(*tensors)))(*inputs)
+            if any(_schema_of(node) and _schema_of(node).is_mutable for node in module.graph.nodes):
+                mutating = module
+                with torch.no_grad(), without_autocast(inputs):
+                    functional = torch.func.functionalize(lambda *tensors: mutating(*tensors))
+                    module = make_fx(functional)(*[tensor.detach() for tensor in inputs])
+        for node in list(module.graph.nodes):
+            if node.target in (aten.detach.default, aten.alias.default):
+                node.replace_all_uses_with(node.args[0])
+                module.graph.erase_node(node)
+            elif node.target in (aten.view.default, aten._unsafe_view.default):
+                node.target = aten.reshape.default  # real strides may differ from the traced ones
+        # Unused random draws stay, so that later ones get the numbers that they get in eager mode.
+        module.graph.eliminate_dead_code(lambda node: is_random(node) or node.is_impure())
+        module.recompile()
+        return module
+
+
+def _schema_of(node: fx.Node) -> Any:
+    return getattr(node.target, "_schema", None)
+
+
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def ancestors(nodes: Iterable[fx.Node], stop_at: Iterable[fx.Node] = ()) -> set[fx.Node]:
+    """``nodes`` and all that they are computed from, short of ``stop_at``."""
+    boundary = set(stop_at)
+    found: set[fx.Node] = set()
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in found and node not in boundary:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def subgraph(graph: fx.Graph, inputs: Sequence[fx.Node], outputs: Any, also: Iterable[fx.Node] = ()) -> fx.Graph:
+    """The part of ``graph`` that leads from ``inputs`` to ``outputs`` (any nesting of nodes) and to ``also``."""
+    wanted = list(also)
+    fx.node.map_arg(outputs, wanted.append)
+    needed = ancestors(wanted, stop_at=inputs)
+    part = fx.Graph()
+    copies = {node: part.placeholder(str(node.target) if node.op == "placeholder" else node.name) for node in inputs}
+    for node in graph.nodes:
+        if node in needed:
+            copies[node] = part.node_copy(node, copies.__getitem__)
+            copies[node].meta = {"val": node.meta["val"]} if "val" in node.meta else {}
+    part.output(fx.node.map_arg(outputs, copies.__getitem__))
+    return part
+
+
+def autocast_state(tensors: Iterable[Tensor]) -> tuple[tuple[str, torch.dtype], ...]:
+    """The device types of ``tensors`` on which autocast is on, each with its dtype."""
+    kinds = sorted({tensor.device.type for tensor in tensors})
+    enabled = (kind for kind in kinds if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind))
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in enabled)
+
+
+@contextlib.contextmanager
+def without_autocast(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """For traced graphs, which hold their casts already, and for backward passes."""
+    with contextlib.ExitStack() as stack:
+        for kind, _ in autocast_state(tensors):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,231 @@
+"""A recurrent layer built from a step network."""
+
+import contextvars
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils import _pytree as pytree
+
+from ._helper import LayerHelper
+from ._inference import SHAPES_ONLY, fixed_size
+from ._scan import Scan
+from ._step_graphs import StepGraphs
+from ._step_trace import StepCall, StepError, check_result, trace_step
+from ._tracing import TRACE_LOCK, autocast_state
+from ._variable import Variable
+
+_MAX_TRACES = 32
+_RUNNING: contextvars.ContextVar[tuple["Recurrent", ...]] = contextvars.ContextVar("running", default=())
+
+
+class Recurrent(nn.Module):
+    """Runs ``step(x_t, state) -> (y_t, state)`` along the first dimension: ``outputs, state = layer(sequence, state)``.
+
+    Each of these may be a tensor or a tuple. The step is traced once for each set of shapes, whatever the length, and
+    its backward graph is run in reverse. Results and gradients are those of a Python loop.
+
+    Args:
+        step: a module that does not branch on tensor values and updates no buffer.
+        reverse: go from the last element to the first. The outputs stay in the order of the sequence.
+        recompute: keep only the states for the backward pass, which then runs each step again.
+        compile: compile the step's forward and backward graph with Inductor.
+    """
+
+    def __init__(self, step: nn.Module, reverse: bool = False, recompute: bool = False, compile: bool = False) -> None:
+        super().__init__()
+        if not isinstance(step, nn.Module):
+            raise TypeError(f"Recurrent: step must be an nn.Module, got {type(step).__name__}")
+        self.step = step
+        self.reverse, self.recompute = reverse, recompute
+        self.compile_step = compile  # nn.Module has a method named compile
+        self._graphs: dict[Any, StepGraphs] = {}
+        self._counters: set[tuple[str, str]] = set()
+
+    def extra_repr(self) -> str:
+        return f"reverse={self.reverse}, recompute={self.recompute}, compile={self.compile_step}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_graphs": {}}
+
+    def forward(self, sequence: Any, state: Any) -> tuple[Any, Any]:
+        if torch.compiler.is_dynamo_compiling():
+            if not _graph_may_break():
+                _check_arguments(sequence, state)
+                return self._unrolled(sequence, state)
+            return torch.compiler.disable(self._run)(sequence, state)
+        proxy = next((leaf for leaf in pytree.tree_leaves((sequence, state)) if isinstance(leaf, fx.Proxy)), None)
+        if isinstance(proxy, Variable):
+            return _declare(self, sequence, state, None)
+        if proxy is not None:
+            path = proxy.tracer.path_of_module(self)  # type: ignore[attr-defined]
+            if not path:
+                raise TypeError("Recurrent stays one node under torch.fx: trace a module that contains it")
+            return proxy.tracer.create_proxy("call_module", path, (sequence, state), {})  # type: ignore[return-value]
+        return self._run(sequence, state)
+
+    def _run(self, sequence: Any, state: Any) -> tuple[Any, Any]:
+        if self in _RUNNING.get() or self in self.step.modules():
+            raise StepError("Recurrent: the step contains its own Recurrent, so it would never end")
+        tensors = _check_arguments(sequence, state)
+        token = _RUNNING.set((*_RUNNING.get(), self))
+        try:
+            if SHAPES_ONLY.get():
+                return self._shapes(sequence, state)
+            return self._unrolled(sequence, state) if _is_transformed(tensors) else self._scanned(sequence, state)
+        finally:
+            _RUNNING.reset(token)
+
+    def _shapes(self, sequence: Any, state: Any) -> tuple[Any, Any]:
+        """Results of the right shapes from one step on zeros."""
+        length = pytree.tree_leaves(sequence)[0].shape[0]
+        y, state = check_result(self.step(pytree.tree_map(lambda s: s.new_zeros(s.shape[1:]), sequence), state), state)
+        return pytree.tree_map_only(Tensor, lambda t: t.expand(length, *t.shape).contiguous(), y), state
+
+    def _unrolled(self, sequence: Any, state: Any) -> tuple[Any, Any]:
+        """The Python loop, for tracers and transforms that must see every operator."""
+        sequences, spec = pytree.tree_flatten(sequence)
+        length = sequences[0].shape[0]
+        if (
+            not torch.compiler.is_dynamo_compiling()
+            and fixed_size(length) is None
+            and not torch.compiler.is_compiling()
+        ):
+            raise StepError("Recurrent is unrolled in this graph, so the sequence needs a fixed length, got None")
+        if length == 0:
+            return self._shapes(sequence, state)[0], state
+        steps = list(zip(*[s.unbind() for s in sequences], strict=True))
+        outputs = []
+        for x in steps[::-1] if self.reverse else steps:
+            y, state = check_result(self.step(pytree.tree_unflatten(list(x), spec), state), state)
+            outputs.append(y)
+        outputs = outputs[::-1] if self.reverse else outputs
+        return pytree.tree_map(lambda *ys: None if ys[0] is None else torch.stack(ys), *outputs), state
+
+    def _scanned(self, sequence: Any, state: Any) -> tuple[Any, Any]:
+        (sequences, input_spec), (states, state_spec) = pytree.tree_flatten(sequence), pytree.tree_flatten(state)
+        length = len(sequences[0])
+        with TRACE_LOCK:
+            weights = _tensors_of(self.step)
+            arguments = [*weights.values(), *sequences, *states]
+            needs_grad = [torch.is_grad_enabled() and tensor.requires_grad for tensor in arguments]
+            one_step = [*weights.values(), *(s.new_empty(s.shape[1:]) for s in sequences), *states]
+            graphs = self._graphs_for(StepCall(self.step, [*weights], input_spec, state_spec), one_step, needs_grad)
+        new_states = graphs.results[graphs.output_count :]
+        if length > 1 and any(new.dtype != old.dtype for new, old in zip(new_states, states, strict=True)):
+            return self._first_step_apart(sequence, state)
+        keep = "nothing" if not any(needs_grad) else "states" if self.recompute else "all"
+        results = Scan.apply(graphs, self.reverse, keep, *arguments)
+        stacked = iter(results)
+        outputs = pytree.tree_map_only(Tensor, lambda _: next(stacked), graphs.output)
+        return outputs, pytree.tree_unflatten(list(stacked), state_spec) if length else state
+
+    def _first_step_apart(self, sequence: Any, state: Any) -> tuple[Any, Any]:
+        """For a state whose dtype the first step changes, as autocast does."""
+        head, tail = (slice(-1, None), slice(-1)) if self.reverse else (slice(1), slice(1, None))
+        first, state = self._scanned(pytree.tree_map(lambda s: s[head], sequence), state)
+        rest, state = self._scanned(pytree.tree_map(lambda s: s[tail], sequence), state)
+        parts = (rest, first) if self.reverse else (first, rest)
+        return pytree.tree_map(lambda *ys: None if ys[0] is None else torch.cat(ys), *parts), state
+
+    def _graphs_for(self, call: StepCall, arguments: Sequence[Tensor], needs_grad: Sequence[bool]) -> StepGraphs:
+        types = [(tensor.shape, tensor.dtype, tensor.device) for tensor in arguments]
+        signature = (*call.weight_names, call.input_spec, call.state_spec, *types, *needs_grad)
+        signature += (autocast_state(arguments), self.compile_step)
+        settings = _settings_of(self.step, self._counters)
+        graphs = self._graphs.pop((signature, settings), None)
+        if graphs is None:
+            graphs = StepGraphs(call, trace_step(call, arguments, needs_grad), self.compile_step)
+            # An attribute that the step itself changes, such as a count of calls, is not a setting.
+            self._counters |= {place for place, _ in settings ^ _settings_of(self.step, self._counters)}
+            settings = _settings_of(self.step, self._counters)
+            if len(self._graphs) == _MAX_TRACES:
+                del self._graphs[next(iter(self._graphs))]
+        self._graphs[signature, settings] = graphs
+        return graphs
+
+
+def recurrent(
+    step: nn.Module,
+    sequence: Any,
+    state: Any,
+    *,
+    reverse: bool = False,
+    recompute: bool = False,
+    compile: bool = False,
+    name: str | None = None,
+) -> tuple[Any, Any]:
+    """``Recurrent`` as a layer of a program: returns ``(outputs, state)``.
+
+    ``step`` may be a module of another program. Its parameters join this one as ``<name>.step.*``.
+    """
+    return _declare(Recurrent(step, reverse, recompute, compile), sequence, state, name)
+
+
+def _declare(layer: Recurrent, sequence: Any, state: Any, name: str | None) -> tuple[Any, Any]:
+    variables = [leaf for leaf in pytree.tree_leaves((sequence, state)) if not isinstance(leaf, Tensor)]
+    with LayerHelper("recurrent", variables, name=name) as helper:
+        return helper.finish(helper.call_module(layer, sequence, state))
+
+
+def _check_arguments(sequence: Any, state: Any) -> list[Tensor]:
+    sequences, states = pytree.tree_leaves(sequence), pytree.tree_leaves(state)
+    for argument, leaves in (("sequence", sequences), ("state", states)):
+        for leaf in leaves:
+            if not isinstance(leaf, Tensor):
+                raise TypeError(f"Recurrent: {argument} must be a tensor or a tuple of them, got {type(leaf).__name__}")
+    if not sequences or any(s.dim() == 0 for s in sequences):
+        raise StepError(f"Recurrent: sequence needs a first dimension, got shapes {[list(s.shape) for s in sequences]}")
+    if any(s.shape[0] != sequences[0].shape[0] for s in sequences):
+        lengths = [fixed_size(s.shape[0]) for s in sequences]
+        raise StepError(f"Recurrent: the inputs must have equal lengths, got {lengths}")
+    return sequences + states
+
+
+def _graph_may_break() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    translator = InstructionTranslator.current_tx()
+    return not (translator.one_graph or translator.export or getattr(translator, "error_on_graph_break", False))
+
+
+# What torch.compiler.assume_constant_result does, without importing Dynamo along with mylib.
+_graph_may_break._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _is_transformed(tensors: Sequence[Tensor]) -> bool:
+    return (
+        any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors)
+        or get_proxy_mode() is not None
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def _tensors_of(step: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and tensors kept as plain attributes."""
+    tensors: dict[str, Tensor] = dict([*step.named_parameters(), *step.named_buffers()])
+    for path, module in step.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor):
+                tensors[f"{path}.{name}" if path else name] = value
+    return tensors
+
+
+def _settings_of(step: nn.Module, ignored: set[tuple[str, str]]) -> frozenset[tuple[tuple[str, str], Any]]:
+    """What a trace has built in: the submodules, and their plain attributes such as ``training`` and ``p``."""
+
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, tuple):
+            return all(map(is_plain, value))
+        return value is None or isinstance(value, int | float | str) or (callable(value) and value.__hash__ is not None)
+
+    return frozenset(
+        ((path, name), value)
+        for path, module in step.named_modules()
+        for name, value in (("", module), *vars(module).items())
+        if is_plain(value) and (path, name) not in ignored
+    )
