@@ -1,0 +1,54 @@
+"""RoIAlign, as a function and as a module."""
+
+import torch
+from torch import Tensor
+
+from mylib.ops._roi import Boxes, OutputSize, RoIModule, box_table, register_vmap_rules
+
+__all__ = ["RoIAlign", "roi_align"]
+
+torch.fx.wrap("box_table")
+register_vmap_rules("roi_align")
+
+
+def roi_align(
+    input: Tensor,
+    boxes: Boxes,
+    output_size: OutputSize,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """Pools each box to a fixed size, by averaging bilinear samples in each bin (Mask R-CNN).
+
+    Args:
+        input: [N, C, H, W] features.
+        boxes: [K, 5] as (image index, x1, y1, x2, y2), or a list with an [L, 4] tensor for each image. They get no
+            gradient.
+        output_size: the bins of each box, as an int or (height, width).
+        spatial_scale: takes box coordinates to pixels of `input`, such as 0.25 for a map of stride 4.
+        sampling_ratio: samples along each side of a bin. If it is not positive, about one for each pixel.
+        aligned: put the centre of pixel i at i + 0.5, which is exact. False puts it at i, and makes a box at least
+            one pixel wide and high.
+
+    Returns:
+        A contiguous [K, C, height, width] tensor.
+    """
+    table = box_table("roi_align", boxes, input)
+    return torch.ops.mylib.roi_align(input, table, output_size, spatial_scale, sampling_ratio, aligned)
+
+
+class RoIAlign(RoIModule):
+    """`roi_align` with its options fixed."""
+
+    def __init__(
+        self, output_size: OutputSize, spatial_scale: float = 1.0, sampling_ratio: int = -1, aligned: bool = False
+    ) -> None:
+        super().__init__()
+        self.output_size = output_size
+        self.spatial_scale = float(spatial_scale)
+        self.sampling_ratio = sampling_ratio
+        self.aligned = aligned
+
+    def forward(self, input: Tensor, rois: Boxes) -> Tensor:
+        return roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
