@@ -18,7 +18,7 @@ CSRC = ROOT / "csrc"
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mno-avx256-split-unaligned-load"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-w"]  # GCC 12 warns in its own intrinsics
 # Oldest first. The linker keeps the first copy of an inline function, which must be one that every caller can run.
-_X86_SETS = {"DEFAULT": [], "AVX2": _AVX2, "AVX512": _AVX512}
+_X86_SETS = {"DEFAULT": ["-O2", "-Wno-psabi"], "AVX2": _AVX2, "AVX512": _AVX512}
 _SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
 
 

@@ -189,9 +189,13 @@ struct LevelRule {
   template <typename B>
   MYLIB_HOST_DEVICE int64_t map_for(B x1, B y1, B x2, B y2) const {
     if (count == 1) return 0;
-    const B area = (x2 - x1) * (y2 - y1);
-    if (!(area >= 0)) return -1;
-    const B octaves = B(std::log2(double(std::sqrt(area) / B(canonical_scale))));
+    return map_at(B(std::log2(double(std::sqrt((x2 - x1) * (y2 - y1)) / B(canonical_scale)))));
+  }
+
+  // `octaves` is log2(sqrt(area) / canonical_scale).
+  template <typename B>
+  MYLIB_HOST_DEVICE int64_t map_at(B octaves) const {
+    if (octaves != octaves) return -1;
     const double level = std::floor(B(canonical_level) + octaves + B(1e-6f));
     const auto index = int64_t(clamped(level, lowest, highest) - lowest);
     return index < count ? index : -1;

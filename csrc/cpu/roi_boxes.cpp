@@ -6,13 +6,32 @@
 #include "cpu/tensors.h"
 
 namespace mylib::cpu {
+namespace {
+
+// Empty if there is only one map. The root and the logarithm are torch's, which are not always the nearest float: a box
+// on the edge of a level must go where torchvision puts it.
+std::vector<int64_t> choose_maps(const roi::LevelRule& rule, const at::Tensor& boxes) {
+  if (rule.count == 1) return {};
+  std::vector<int64_t> maps(boxes.size(0));
+  const at::Tensor corners = boxes.to(roi::coordinate_type(boxes, boxes)).contiguous();
+  const at::Tensor sizes = empty_output({boxes.size(0)}, corners.scalar_type());
+  with_compute_type(sizes.scalar_type(), [&](auto zero) {
+    const auto* box = corners.const_data_ptr<decltype(zero)>();
+    auto* size = sizes.mutable_data_ptr<decltype(zero)>();
+    for (size_t row = 0; row < maps.size(); ++row, box += 5) size[row] = (box[3] - box[1]) * (box[4] - box[2]);
+    sizes.sqrt_().div_(rule.canonical_scale).log2_();
+    for (size_t row = 0; row < maps.size(); ++row) maps[row] = rule.map_at(size[row]);
+  });
+  return maps;
+}
+
+}  // namespace
 
 PlacedBoxes place_boxes(const roi::Call& call, const at::Tensor& boxes, const at::Tensor& like, int64_t batch) {
   const at::ScalarType type = roi::coordinate_type(like, boxes);
   PlacedBoxes result{(boxes.scalar_type() == type ? boxes : boxes.to(type)).contiguous()};
   const int64_t count = boxes.size(0), columns = call.box_columns();
-  const roi::LevelRule rule = call.level_rule();
-  const bool wide_boxes = boxes.scalar_type() == at::kDouble;
+  const std::vector<int64_t> maps = choose_maps(call.level_rule(), boxes);
   result.placed.reserve(count);
   with_compute_type(type, [&](auto zero) {
     const auto* box = result.coordinates.const_data_ptr<decltype(zero)>();
@@ -23,9 +42,7 @@ PlacedBoxes place_boxes(const roi::Call& call, const at::Tensor& boxes, const at
         result.not_finite.push_back(row);
         continue;
       }
-      const int64_t map = rule.count == 1 ? 0
-                          : wide_boxes    ? rule.map_for<double>(box[1], box[2], box[3], box[4])
-                                          : rule.map_for<float>(box[1], box[2], box[3], box[4]);
+      const int64_t map = maps.empty() ? 0 : maps[row];
       if (map < 0) {
         result.without_map.push_back(row);
       } else {

@@ -4,21 +4,23 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.modules.utils import _pair
 
-from mylib.ops._roi import Boxes, OutputSize, RoIModule, box_table, register_vmap_rules
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules
 
 __all__ = ["MultiScaleRoIAlign", "multiscale_roi_align"]
 
 torch.fx.wrap("_pyramid_table")
 torch.fx.wrap("_select_maps")
 torch.fx.wrap("_infer_scales")
+torch.fx.wrap("_pair")
 register_vmap_rules("multiscale_roi_align")
 
 
 def multiscale_roi_align(
     features: list[Tensor],
     boxes: Boxes,
-    output_size: OutputSize,
+    output_size: BroadcastingList2[int],
     scales: list[float],
     sampling_ratio: int = -1,
     aligned: bool = False,
@@ -43,7 +45,7 @@ def multiscale_roi_align(
     """
     table = _pyramid_table(features, boxes)
     return torch.ops.mylib.multiscale_roi_align(
-        features, table, output_size, scales, sampling_ratio, aligned, canonical_scale, canonical_level
+        features, table, _pair(output_size), scales, sampling_ratio, aligned, canonical_scale, canonical_level
     )
 
 
@@ -54,7 +56,10 @@ def _pyramid_table(features: list[Tensor], boxes: Boxes) -> Tensor:
 
 
 def _select_maps(maps: dict[str, Tensor], names: list[str]) -> list[Tensor]:
-    chosen = [value for name, value in maps.items() if name in names]
+    chosen: list[Tensor] = []
+    for name, value in maps.items():  # TorchScript has no filtered comprehension
+        if name in names:
+            chosen.append(value)
     if len(chosen) == 0:
         raise ValueError(f"MultiScaleRoIAlign: x must hold one of the maps {names}, got {list(maps.keys())}")
     return chosen
@@ -100,7 +105,7 @@ class MultiScaleRoIAlign(RoIModule):
     ) -> None:
         super().__init__()
         self.featmap_names = list(featmap_names)
-        self.output_size = (output_size, output_size) if isinstance(output_size, int) else tuple(output_size)
+        self.output_size = _pair(output_size)
         self.sampling_ratio = sampling_ratio
         self.canonical_scale = canonical_scale
         self.canonical_level = canonical_level

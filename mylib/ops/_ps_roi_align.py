@@ -2,17 +2,23 @@
 
 import torch
 from torch import Tensor
+from torch.nn.modules.utils import _pair
 
-from mylib.ops._roi import Boxes, OutputSize, RoIModule, box_table, register_vmap_rules
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules
 
 __all__ = ["PSRoIAlign", "ps_roi_align"]
 
 torch.fx.wrap("box_table")
+torch.fx.wrap("_pair")
 register_vmap_rules("ps_roi_align")
 
 
 def ps_roi_align(
-    input: Tensor, boxes: Boxes, output_size: OutputSize, spatial_scale: float = 1.0, sampling_ratio: int = -1
+    input: Tensor,
+    boxes: Boxes,
+    output_size: BroadcastingList2[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
 ) -> Tensor:
     """Aligned `roi_align` in which each bin reads channels of its own (Light-Head R-CNN).
 
@@ -28,13 +34,15 @@ def ps_roi_align(
         A contiguous [K, C, height, width] tensor.
     """
     table = box_table("ps_roi_align", boxes, input)
-    return torch.ops.mylib.ps_roi_align(input, table, output_size, spatial_scale, sampling_ratio)
+    return torch.ops.mylib.ps_roi_align(input, table, _pair(output_size), spatial_scale, sampling_ratio)
 
 
 class PSRoIAlign(RoIModule):
     """`ps_roi_align` with its options fixed."""
 
-    def __init__(self, output_size: OutputSize, spatial_scale: float = 1.0, sampling_ratio: int = -1) -> None:
+    def __init__(
+        self, output_size: BroadcastingList2[int], spatial_scale: float = 1.0, sampling_ratio: int = -1
+    ) -> None:
         super().__init__()
         self.output_size = output_size
         self.spatial_scale = float(spatial_scale)

@@ -2,16 +2,18 @@
 
 import torch
 from torch import Tensor
+from torch.nn.modules.utils import _pair
 
-from mylib.ops._roi import Boxes, OutputSize, RoIModule, box_table, register_vmap_rules
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules
 
 __all__ = ["PSRoIPool", "ps_roi_pool"]
 
 torch.fx.wrap("box_table")
+torch.fx.wrap("_pair")
 register_vmap_rules("ps_roi_pool")
 
 
-def ps_roi_pool(input: Tensor, boxes: Boxes, output_size: OutputSize, spatial_scale: float = 1.0) -> Tensor:
+def ps_roi_pool(input: Tensor, boxes: Boxes, output_size: BroadcastingList2[int], spatial_scale: float = 1.0) -> Tensor:
     """Averages the whole pixels in each bin, which reads channels of its own (R-FCN).
 
     Args:
@@ -25,13 +27,13 @@ def ps_roi_pool(input: Tensor, boxes: Boxes, output_size: OutputSize, spatial_sc
         A contiguous [K, C, height, width] tensor.
     """
     table = box_table("ps_roi_pool", boxes, input)
-    return torch.ops.mylib.ps_roi_pool(input, table, output_size, spatial_scale)
+    return torch.ops.mylib.ps_roi_pool(input, table, _pair(output_size), spatial_scale)
 
 
 class PSRoIPool(RoIModule):
     """`ps_roi_pool` with its options fixed."""
 
-    def __init__(self, output_size: OutputSize, spatial_scale: float = 1.0) -> None:
+    def __init__(self, output_size: BroadcastingList2[int], spatial_scale: float = 1.0) -> None:
         super().__init__()
         self.output_size = output_size
         self.spatial_scale = float(spatial_scale)

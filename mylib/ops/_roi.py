@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from mylib.ops._batching import map_by_loop
 
 if TYPE_CHECKING:
-    OutputSize = int | Sequence[int]
+    _Item = TypeVar("_Item")
+    BroadcastingList2 = _Item | Sequence[_Item]
 else:
-    OutputSize = torch.jit.annotations.BroadcastingList2[int]  # TorchScript's name for an int or a pair
+    BroadcastingList2 = torch.jit.annotations.BroadcastingList2  # one value or a pair; TorchScript knows it by name
 
 Boxes = Tensor | list[Tensor]
 

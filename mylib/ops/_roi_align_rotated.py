@@ -2,19 +2,21 @@
 
 import torch
 from torch import Tensor
+from torch.nn.modules.utils import _pair
 
-from mylib.ops._roi import Boxes, OutputSize, RoIModule, box_table, register_vmap_rules
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules
 
 __all__ = ["RoIAlignRotated", "roi_align_rotated"]
 
 torch.fx.wrap("box_table")
+torch.fx.wrap("_pair")
 register_vmap_rules("roi_align_rotated")
 
 
 def roi_align_rotated(
     input: Tensor,
     boxes: Boxes,
-    output_size: OutputSize,
+    output_size: BroadcastingList2[int],
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = True,
@@ -35,14 +37,18 @@ def roi_align_rotated(
         A contiguous [K, C, height, width] tensor.
     """
     table = box_table("roi_align_rotated", boxes, input, 5)
-    return torch.ops.mylib.roi_align_rotated(input, table, output_size, spatial_scale, sampling_ratio, aligned)
+    return torch.ops.mylib.roi_align_rotated(input, table, _pair(output_size), spatial_scale, sampling_ratio, aligned)
 
 
 class RoIAlignRotated(RoIModule):
     """`roi_align_rotated` with its options fixed."""
 
     def __init__(
-        self, output_size: OutputSize, spatial_scale: float = 1.0, sampling_ratio: int = -1, aligned: bool = True
+        self,
+        output_size: BroadcastingList2[int],
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = -1,
+        aligned: bool = True,
     ) -> None:
         super().__init__()
         self.output_size = output_size

@@ -1,7 +1,10 @@
 // Pools with channels in the lanes, from a list of pixels for each bin. Channels-last features are read in place.
 // Planar ones that the planes kernels cannot take (rotated boxes, narrow maps) are first transposed into a tile.
+#include <c10/util/FunctionRef.h>
+
 #include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "common/host_device.h"
@@ -15,9 +18,12 @@ constexpr int64_t kBinsPerRound = 64;
 constexpr int64_t kTapsPerRound = 1 << 14;
 constexpr int64_t kMostVectors = 8;
 
+template <typename T>
+using Round = c10::function_ref<void(const RoiTaps<T>&, int64_t, int64_t, const RoiTaps<T>&)>;
+
 // Calls `round(roi, first_bin, bin_count, pixels)` on all bins, where `pixels.list(i)` is that of bin `first_bin + i`.
-template <typename T, typename Round>
-void for_each_round(const RoiTask<T>& task, Round&& round) {
+template <typename T>
+C10_NOINLINE void for_each_round(const RoiTask<T>& task, Round<T> round) {
   std::vector<Tap<T>> taps;
   int64_t starts[kBinsPerRound + 1] = {0};
   const auto width = uint32_t(task.width);
@@ -75,11 +81,14 @@ struct Pixels {
     }
   }
 
-  // Calls `body(Count<N>(), first channel, lanes)` on groups of whole vectors, then on a partial one.
+  // Calls `body(Count<N>(), first channel, lanes)` on groups of whole vectors, then on single ones, whole or partial.
   template <typename Body>
   C10_ALWAYS_INLINE void for_each_vector_group(Body&& body) const {
-    for_groups<kMostVectors>(readable / L, [&](auto n, int64_t vector) { body(n, vector * L, Count<L>()); });
-    if (readable % L) body(Count<1>(), readable / L * L, readable % L);
+    int64_t channel = 0;
+    for_groups<kLargestGroup<T>>(readable / L, [&](auto n, int64_t) {
+      if constexpr (n() > 1) body(n, std::exchange(channel, channel + n() * L), Count<L>());
+    });
+    for (; channel < readable; channel += L) body(Count<1>(), channel, std::min(L, readable - channel));
   }
 
   // Calls `move(vectors, count, offset, lane_stride, lanes)` for each vector of a group.
@@ -94,12 +103,12 @@ struct Pixels {
 };
 
 template <typename T, typename Reducer, typename Stored>
-void pool_pixels(const Pixels<T>& pixels, Reducer reducer, const Stored* source) {
+C10_NOINLINE void pool_pixels(const Pixels<T>& pixels, Reducer reducer, const Stored* source) {
   constexpr int64_t L = kLanes<T>;
   const RoiTask<T>& task = pixels.task;
   const int64_t stride = pixels.stride;
   if constexpr (Reducer::kParts == 2) reducer.pixels_at = pixels.kPartSize;
-  for_each_round(task, [&](const RoiTaps<T>& roi, int64_t first_bin, int64_t bins, const RoiTaps<T>& lists) {
+  for_each_round<T>(task, [&](const RoiTaps<T>& roi, int64_t first_bin, int64_t bins, const RoiTaps<T>& lists) {
     pixels.for_each_vector_group([&](auto n, int64_t channel, auto lanes) {
       for (int64_t bin = 0; bin < bins; ++bin) {
         reduce<n()>(reducer, lists.list(bin), pixels.pooled + bin * L, kBinsPerRound * L,
@@ -114,9 +123,9 @@ void pool_pixels(const Pixels<T>& pixels, Reducer reducer, const Stored* source)
 }
 
 template <typename T>
-void spread_pixels(const Pixels<T>& pixels, T* target) {
+C10_NOINLINE void spread_pixels(const Pixels<T>& pixels, T* target) {
   constexpr int64_t L = kLanes<T>;
-  for_each_round(pixels.task, [&](const RoiTaps<T>& roi, int64_t first_bin, int64_t bins, const RoiTaps<T>& lists) {
+  for_each_round<T>(pixels.task, [&](const RoiTaps<T>& roi, int64_t first_bin, int64_t bins, const RoiTaps<T>& lists) {
     pixels.for_each_vector_group([&](auto n, int64_t channel, auto lanes) {
       pixels.for_each_stretch(roi, first_bin, bins, channel, n(),
                               [&](auto... stretch) { read_pooled(pixels.task, stretch...); });
@@ -132,7 +141,7 @@ void spread_pixels(const Pixels<T>& pixels, T* target) {
 // Calls `visit(taps, offset in the image, offset in the pooled tensor)` for each pooled value.
 template <typename T, typename Visit>
 void for_each_sensitive_value(const RoiTask<T>& task, Visit&& visit) {
-  for_each_round(task, [&](const RoiTaps<T>& roi, int64_t first_bin, int64_t bins, const RoiTaps<T>& lists) {
+  for_each_round<T>(task, [&](const RoiTaps<T>& roi, int64_t first_bin, int64_t bins, const RoiTaps<T>& lists) {
     for (int64_t i = 0, bin = first_bin; i < bins; ++i, ++bin) {
       for (int64_t channel = task.channels.begin; channel < task.channels.end; ++channel) {
         visit(lists.list(i), (channel * task.bin_count() + bin) * task.channel_stride,

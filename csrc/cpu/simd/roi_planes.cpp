@@ -49,14 +49,18 @@ struct Passes {
   }
 
   static int64_t blocks_per_pass(int64_t runs) {
+    if (kLargestGroup<T> == 1) return 1;
     const int64_t bytes = runs * L * L * sizeof(T);
-    return bytes * kMostBlocks <= kPassBytes ? kMostBlocks : bytes * 4 <= 4 * kPassBytes ? 4 : 1;
+    return bytes * kMostBlocks <= kPassBytes ? kMostBlocks : bytes <= kPassBytes ? 4 : 1;
   }
 
   // Calls `body(Count<N>())`, with N at least `blocks`. The blocks in excess are harmless.
   template <typename Body>
   static C10_ALWAYS_INLINE void with_block_count(int64_t blocks, Body&& body) {
-    blocks > 4 ? body(Count<8>()) : blocks > 1 ? body(Count<4>()) : body(Count<1>());
+    if constexpr (kLargestGroup<T> > 1) {
+      if (blocks > 1) return blocks > 4 ? body(Count<8>()) : body(Count<4>());
+    }
+    body(Count<1>());
   }
 
   // Calls `pass(roi, blocks, count)` for all lines of the task.
@@ -184,7 +188,7 @@ class Pooler : Passes<T> {
         if (rows_in_lanes) {
           for (int64_t i = 0; i < block.lanes; ++i) reduce_lanes(Count<1>(), i, roi.list(block.row + i), origin);
         } else {
-          for_groups<L / Reducer::kParts>(block.lanes, [&](auto n, int64_t lane) {
+          for_groups<kLargestGroup<T> / Reducer::kParts>(block.lanes, [&](auto n, int64_t lane) {
             reduce_lanes(n, lane, shared_taps, origin + lane * plane_stride);
           });
         }
@@ -275,7 +279,7 @@ class Spreader : Passes<T> {
             spread_over<1>(roi.list(block.row + i), square + i * L, 0, origin, 0, row_stride);
           }
         } else {
-          for_groups<L>(block.lanes, [&](auto n, int64_t lane) {
+          for_groups<kLargestGroup<T>>(block.lanes, [&](auto n, int64_t lane) {
             spread_over<n()>(shared_taps, square + lane * L, L, origin + lane * plane_stride, plane_stride, row_stride);
           });
         }

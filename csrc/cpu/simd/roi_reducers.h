@@ -79,6 +79,16 @@ void with_reducer(const RoiTask<T>& task, Body&& body) {
   task.argmax ? body(ArgMaximum<T>()) : body(Maximum<T>());
 }
 
+// How many reductions may run side by side. Each further size is more code to compile, so float64 and the x86
+// baseline, whose vectors are plain arrays, do without.
+#if defined(CPU_CAPABILITY_DEFAULT) && !defined(__aarch64__)
+template <typename T>
+constexpr int kLargestGroup = 1;
+#else
+template <typename T>
+constexpr int kLargestGroup = std::is_same_v<T, float> ? 8 : 1;
+#endif
+
 template <int N>
 using Count = std::integral_constant<int, N>;
 
@@ -127,8 +137,8 @@ C10_ALWAYS_INLINE void spread_over(Items<Tap<T>> taps, const T* source, int64_t 
 
 // Writes `count` vectors of results into the pooled tensor: from `offset` on, each lane `lane_stride` after the last.
 template <typename Reducer, typename T>
-void write_pooled(const RoiTask<T>& task, const Reducer& reducer, const T* vectors, int64_t count, int64_t offset,
-                  int64_t lane_stride, int64_t lanes) {
+C10_NOINLINE void write_pooled(const RoiTask<T>& task, const Reducer& reducer, const T* vectors, int64_t count,
+                               int64_t offset, int64_t lane_stride, int64_t lanes) {
   with_stored_type<T>(task.dtype, [&](auto stored) {
     lanes_to_rows(vectors, count, static_cast<decltype(stored)*>(task.pooled) + offset, lane_stride, lanes);
   });

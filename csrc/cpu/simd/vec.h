@@ -4,6 +4,7 @@
 // namespace CPU_CAPABILITY, and have no global with a constructor: it would run on every CPU when the library loads.
 #pragma once
 
+#include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 #include <c10/core/ScalarType.h>
 
