@@ -7,9 +7,9 @@ import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
+from records import all_records
 
 from mylib import ops
-from records import all_records
 
 NAMES = ["roi_align", "roi_align_rotated", "roi_pool", "ps_roi_align", "ps_roi_pool", "multiscale_roi_align"]
 each_operator = pytest.mark.parametrize("name", NAMES)
