@@ -1,4 +1,4 @@
-// The forward: a task takes a tile of pixels through every chunk of channels, and writes its outputs once.
+// The forward: a task takes a strip of pixels through every chunk of channels, and writes its outputs once.
 #include <torch/library.h>
 
 #include "cpu/deform_tiles.h"
@@ -15,12 +15,17 @@ at::Tensor dense(const at::Tensor& parameter) {
   return empty_output(parameter.sizes(), c10::CppTypeToScalarType<T>::value).copy_(parameter);
 }
 
-// An output's value does not depend on its tile, so tiles may shrink until every thread has as many.
+// A strip of several tiles finds a chunk's input and weights still in cache. An output's value does not depend on its
+// strip, so strips may shrink until every thread has as many, and enough to even out.
 template <typename T>
-int64_t balanced_tile_pixels(const DeformPlan<T>& plan) {
+int64_t strip_pixels_of(const DeformPlan<T>& plan) {
+  constexpr int64_t kSumBytes = 192 << 10, kMostTiles = 8, kStripsPerThread = 8;
   const int64_t pixels = plan.all_pixels().count, threads = plan.threaded ? thread_count() : 1;
-  const int64_t tiles = round_up(ceil_div(pixels, plan.tile_pixels), threads);
-  return std::min(plan.tile_pixels, round_up(ceil_div(pixels, tiles), plan.lanes));
+  const int64_t fitting = kSumBytes / (plan.shape.filters * plan.tile_pixels * sizeof(T));
+  const int64_t spare = pixels / (plan.tile_pixels * threads * kStripsPerThread);
+  const int64_t most = std::clamp<int64_t>(std::min(fitting, spare), 1, kMostTiles) * plan.tile_pixels;
+  const int64_t strips = round_up(ceil_div(pixels, most), threads);
+  return round_up(ceil_div(pixels, strips), most > plan.tile_pixels ? plan.panel_width : plan.lanes);
 }
 
 template <typename T>
@@ -32,28 +37,33 @@ void convolve(const deform::Arguments& arguments, const at::Tensor& output) {
   const Rows<const T> weight{dense_weight.const_data_ptr<T>(), shape.group_channels() * shape.taps()};
   const T* bias = dense_bias.defined() ? dense_bias.const_data_ptr<T>() : nullptr;
   const PixelTensor<T> result(plan, output);
-  const int64_t tile_pixels = balanced_tile_pixels(plan);
+  const int64_t strip_pixels = strip_pixels_of(plan);
 
   const auto work = [&](TaskQueue& tasks) {
     TileLoader<T> loader(plan, arguments);
-    const Tile<T> columns(plan.chunk_channels * shape.taps(), plan.tile_pixels), sums(shape.filters, plan.tile_pixels);
-    for (int64_t tile; tasks.next(tile);) {
-      const Span pixels = piece(plan.all_pixels(), tile_pixels, tile);
+    const Tile<T> columns(plan.chunk_channels * shape.taps(), plan.tile_pixels);
+    const Tile<T> sums(shape.filters, spread_pitch(strip_pixels));
+    for (int64_t task; tasks.next(task);) {
+      const Span strip = piece(plan.all_pixels(), strip_pixels, task);
       for (int64_t filter = 0; filter < shape.filters; ++filter) {
-        std::fill_n(sums.rows()[filter], plan.tile_pixels, bias ? bias[filter] : T(0));
+        plan.fill(sums.rows()[filter], strip_pixels, bias ? bias[filter] : T(0));
       }
       for (int64_t chunk = 0; chunk < plan.chunk_count(); ++chunk) {
         const Span channels = plan.channels_of(chunk);
-        plan.sample(shape, loader.load(pixels, plan.offset_group_of(chunk)), input.map(channels), columns.rows());
-        plan.for_each_group(channels, [&](Span rows, Span filters, int64_t weight_column) {
-          plan.multiply(sums.rows(filters.first), weight.from(filters.first, weight_column), columns.rows(rows.first),
-                        {filters.count, pixels.count, rows.count}, /*accumulate=*/true);
-        });
+        for (int64_t tile = 0; tile * plan.tile_pixels < strip.count; ++tile) {
+          const Span pixels = piece(strip, plan.tile_pixels, tile);
+          plan.sample(shape, loader.load(pixels, plan.offset_group_of(chunk)), input.map(channels), columns.rows());
+          plan.for_each_group(channels, [&](Span rows, Span filters, int64_t weight_column) {
+            plan.multiply(sums.rows().from(filters.first, pixels.first - strip.first),
+                          weight.from(filters.first, weight_column), columns.rows(rows.first),
+                          {filters.count, pixels.count, rows.count}, /*accumulate=*/true);
+          });
+        }
       }
-      result.write_planes(sums.rows(), {0, shape.filters}, pixels);
+      result.write_planes(sums.rows(), {0, shape.filters}, strip);
     }
   };
-  parallel_workers(ceil_div(plan.all_pixels().count, tile_pixels), work, plan.threaded);
+  parallel_workers(ceil_div(plan.all_pixels().count, strip_pixels), work, plan.threaded);
 }
 
 at::Tensor deform_conv2d(const at::Tensor& input, const at::Tensor& offset, const at::Tensor& weight,

@@ -65,11 +65,6 @@ StoredMatrix transposed_block(const at::Tensor& weight, int64_t first_filter, in
   return {data + (first_filter * pitch + first_column) * weight.element_size(), weight.scalar_type(), 1, pitch};
 }
 
-// Room for `count` values in whole vectors, and not a multiple of a size that would crowd rows into few cache sets.
-int64_t spread_pitch(int64_t count) {
-  return count < 16 ? 16 : round_up<int64_t>(count, 16) | 16;
-}
-
 // A tile of the gradient of offset or mask, which the chunks of an offset group add to in turn.
 template <typename T>
 class RunningSum {

@@ -22,6 +22,7 @@ DeformKernels<T>::DeformKernels() {
     using S = DeformSamplingKernels<isa(), T>;
     lanes = M::lanes();
     panel_width = M::panel_width();
+    fill = M::fill;
     read = M::read;
     write = M::write;
     multiply = M::multiply;

@@ -35,6 +35,7 @@ struct DeformKernels {
   using Sampling = DeformSamplingKernels<Isa::kBaseline, T>;
 
   int64_t lanes, panel_width;
+  decltype(&Matrix::fill) fill;
   decltype(&Matrix::read) read;
   decltype(&Matrix::write) write;
   decltype(&Matrix::multiply) multiply;
@@ -74,6 +75,11 @@ struct DeformPlan : DeformKernels<T> {
   int64_t chunk_channels, chunks_per_offset_group, tile_pixels;
   bool threaded;
 };
+
+// Room for `count` values in whole vectors, and not a multiple of a size that would crowd rows into few cache sets.
+inline int64_t spread_pitch(int64_t count) {
+  return round_up<int64_t>(count, 16) | 16;
+}
 
 // A scratch matrix.
 template <typename T>

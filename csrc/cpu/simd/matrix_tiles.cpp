@@ -97,6 +97,11 @@ int64_t MatrixKernels<isa, T>::panel_width() {
 }
 
 template <Isa isa, typename T>
+void MatrixKernels<isa, T>::fill(T* target, int64_t count, T value) {
+  for (int64_t i = 0; i < count; i += kLanes<T>) Vec<T>(value).store(target + i);
+}
+
+template <Isa isa, typename T>
 void MatrixKernels<isa, T>::read(Rows<T> target, StoredMatrix source, int64_t rows, int64_t columns) {
   with_stored_type<T>(source.dtype, [&](auto stored) {
     using Stored = decltype(stored);

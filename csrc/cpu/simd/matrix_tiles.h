@@ -39,6 +39,9 @@ struct MatrixKernels {
   // `multiply` is fastest when n is a multiple of this.
   static int64_t panel_width();
 
+  // `count` is a multiple of the vector width.
+  static void fill(T* target, int64_t count, T value);
+
   static void read(Rows<T> target, StoredMatrix source, int64_t rows, int64_t columns);
   static void write(StoredMatrix target, Rows<const T> source, int64_t rows, int64_t columns);
 
