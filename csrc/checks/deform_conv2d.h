@@ -4,7 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <array>
-#include <optional>
+#include <tuple>
 
 #include "common/deform_conv2d.h"
 
@@ -12,6 +12,9 @@ namespace mylib::deform {
 
 // The differentiable arguments, in the order of their gradients.
 enum Operand { kInput, kOffset, kWeight, kBias, kMask, kOperandCount };
+
+using Gradients = std::array<at::Tensor, kOperandCount>;
+using GradientTuple = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 
 constexpr bool wants(int64_t wanted, int operand) {
   return (wanted >> operand) & 1;

@@ -11,13 +11,12 @@
 #include "cpu/deform_tiles.h"
 #include "cpu/parallel.h"
 #include "cpu/tensors.h"
-#include "deform_conv2d.h"
 
 namespace mylib::cpu {
 namespace {
 
 using deform::Arguments;
-using Gradients = std::array<at::Tensor, deform::kOperandCount>;  // undefined where not wanted
+using deform::Gradients;  // undefined where not wanted
 
 constexpr int64_t kEnoughTasks = 16;
 constexpr int64_t kLeastTaskPixels = 384;
@@ -267,11 +266,10 @@ void backward(const at::Tensor& grad_output, const Arguments& arguments, const G
   if (results[deform::kBias].defined()) backward_bias(plan, grad, results[deform::kBias]);
 }
 
-ops::detail::DeformConv2dGradients deform_conv2d_backward(const at::Tensor& grad, const at::Tensor& input,
-                                                          const at::Tensor& offset, const at::Tensor& weight,
-                                                          c10::SymIntArrayRef stride, c10::SymIntArrayRef padding,
-                                                          c10::SymIntArrayRef dilation,
-                                                          const std::optional<at::Tensor>& mask, int64_t wanted) {
+deform::GradientTuple deform_conv2d_backward(const at::Tensor& grad, const at::Tensor& input, const at::Tensor& offset,
+                                             const at::Tensor& weight, c10::SymIntArrayRef stride,
+                                             c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation,
+                                             const std::optional<at::Tensor>& mask, int64_t wanted) {
   const Arguments given{input, offset, weight, {}, mask.value_or(at::Tensor()), stride, padding, dilation};
   const auto specs = deform::check_backward(grad, given, wanted);
   const Arguments arguments = deform::promoted(given);
