@@ -274,3 +274,16 @@ def test_module_stands_in_for_torchvisions(options):
 def test_module_refuses_bad_options(change, message):
     with pytest.raises(ValueError, match=message):
         ops.DeformConv2d(**{"in_channels": 4, "out_channels": 6, "kernel_size": 3} | change)
+
+
+def test_a_map_of_more_than_two_billion_pixels():
+    side = 46_400
+    try:
+        image = torch.empty(1, 1, side, side)  # only the pages that are touched take memory
+    except RuntimeError:
+        pytest.skip("cannot reserve 8.6 GB of addresses")
+    image[0, 0, -2:, -2:] = torch.tensor([[1.0, 2.0], [5.0, 10.0]])
+    offset = torch.full((1, 2, 1, 1), side - 1.5, requires_grad=True)
+    output = ops.deform_conv2d(image, offset, torch.ones(1, 1, 1, 1), stride=side)
+    assert output.item() == 4.5
+    assert torch.autograd.grad(output, offset)[0].flatten().tolist() == [6, 3]
