@@ -65,6 +65,10 @@ at::Tensor scatter_detections(const at::Tensor& grad, const at::Tensor& rows, c1
   const int64_t known_count = row_count.maybe_as_int().value_or(0);
   TORCH_CHECK_VALUE(known_count >= 0 && known_count <= checks::kMostNmsCandidates, op, ": row_count must be from 0 to ",
                     checks::kMostNmsCandidates, ", got ", row_count);
+  if (rows.is_cpu() && rows.numel() > 0) {  // on a GPU, the scatter asserts this without a wait
+    const int64_t last = rows.max().item<int64_t>();
+    TORCH_CHECK_INDEX(last < known_count, op, ": rows must be below row_count, ", known_count, ", got ", last);
+  }
 
   const at::Tensor wide = grad.to(at::toOpMathType(grad.scalar_type()));
   // Padding goes to a spare row in front, so that not even a NaN in its gradient reaches a real one.

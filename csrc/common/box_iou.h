@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <limits>
 
 #include "common/host_device.h"
 
@@ -18,23 +17,6 @@ struct Box {
   MYLIB_HOST_DEVICE T height() const { return y2 - y1; }
 };
 
-// A product that is rounded before it is used: nvcc would otherwise fuse it into the next sum.
-MYLIB_HOST_DEVICE float rounded_product(float a, float b) {
-#if defined(__CUDA_ARCH__)
-  return __fmul_rn(a, b);
-#else
-  return a * b;
-#endif
-}
-
-MYLIB_HOST_DEVICE double rounded_product(double a, double b) {
-#if defined(__CUDA_ARCH__)
-  return __dmul_rn(a, b);
-#else
-  return a * b;
-#endif
-}
-
 template <typename T>
 MYLIB_HOST_DEVICE T lesser(T a, T b) {
   return b < a ? b : a;
@@ -47,7 +29,7 @@ MYLIB_HOST_DEVICE T greater(T a, T b) {
 
 template <typename T>
 MYLIB_HOST_DEVICE T area_of(const Box<T>& box) {
-  return rounded_product(box.width(), box.height());
+  return box.width() * box.height();
 }
 
 // False for a NaN, infinite, inverted or zero-area box, whose IoU with any box is 0 or NaN.
@@ -57,12 +39,12 @@ MYLIB_HOST_DEVICE bool is_proper(const Box<T>& box) {
   return box.width() > 0 && area > 0 && area < static_cast<T>(INFINITY);
 }
 
-// Every step rounds to T, so that all devices and instruction sets agree on an IoU at the threshold.
+// Every step rounds to T (the build fuses no multiply-add), so that all devices and instruction sets agree on an IoU at the threshold.
 template <typename T>
 MYLIB_HOST_DEVICE T box_iou(const Box<T>& a, const Box<T>& b) {
   const T width = greater(T(0), lesser(a.x2, b.x2) - greater(a.x1, b.x1));
   const T height = greater(T(0), lesser(a.y2, b.y2) - greater(a.y1, b.y1));
-  const T shared = rounded_product(width, height);
+  const T shared = width * height;
   return shared / (area_of(a) + area_of(b) - shared);
 }
 

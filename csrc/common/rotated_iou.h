@@ -80,7 +80,7 @@ MYLIB_HOST_DEVICE double rotated_iou(const RotatedBox& first, const RotatedBox& 
   const double dx = b.x - a.x, dy = b.y - a.y;
   const double x = dx * a.cos - dy * a.sin, y = dx * a.sin + dy * a.cos;
   const double cos = a.cos * b.cos + a.sin * b.sin;
-  const double sin = rounded_product(a.cos, b.sin) - rounded_product(a.sin, b.cos);
+  const double sin = a.cos * b.sin - a.sin * b.cos;
 
   // Boxes that an edge separates have an IoU of exactly 0.
   const double along = ::fabs(cos), across = ::fabs(sin);

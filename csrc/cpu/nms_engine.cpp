@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cpu/parallel.h"
+#include "cpu/simd/prefetch.h"
 #include "cpu/tensors.h"
 #include "support/nms_arguments.h"
 
@@ -12,6 +13,7 @@ namespace mylib::cpu {
 namespace {
 
 constexpr int64_t kFewestBoxesForThreads = 2048;
+constexpr int64_t kLookAhead = 16;
 
 template <typename Key>
 void group_by_key(const Scored* scored, int64_t count, const int64_t* labels, uint64_t lowest, Groups& groups) {
@@ -88,6 +90,7 @@ int64_t select_among(Scored* scored, int64_t count, const NmsInput<T>& input, do
       const uint32_t* ranks = groups.order.data() + groups.bounds[group];
       const int64_t size = groups.bounds[group + 1] - groups.bounds[group];
       for (int64_t i = 0; i < size; ++i) {
+        if (i + kLookAhead < size) prefetch(&input.boxes[scored[ranks[i + kLookAhead]].index], 0, 1);
         candidates[i] = candidate_of(input, scored[ranks[i]].index, ranks[i], iou_threshold);
       }
       with_isa([&](auto isa) { NmsKernels<isa(), T>::select(candidates.data(), size, rule, keep.data()); });

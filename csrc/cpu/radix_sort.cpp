@@ -62,7 +62,7 @@ void radix_sort(Keyed<Key>* items, Keyed<Key>* spare, int64_t count) {
   if (bits <= width) return sort_by_digits<1>(items, spare, count, lowest, 0, bits);
   if (bits <= 2 * width) return sort_by_digits<2>(items, spare, count, lowest, 0, (bits + 1) / 2);
 
-  const bool many = count > 1 << 15;
+  const bool many = count > 1 << 17;
   const int shift = std::max(0, bits - (many ? 3 : 2) * width);
   if (many) {
     sort_by_digits<3>(items, spare, count, lowest, shift, (bits - shift + 2) / 3);

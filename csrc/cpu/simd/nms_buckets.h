@@ -4,8 +4,10 @@
 #include <type_traits>
 #include <vector>
 
+#include "cpu/scratch.h"
 #include "cpu/simd/box_lanes.h"
 #include "cpu/simd/nms.h"
+#include "cpu/simd/prefetch.h"
 
 namespace mylib::cpu {
 inline namespace CPU_CAPABILITY {
@@ -17,19 +19,15 @@ class Buckets {
   Buckets(int64_t count, const Suppression& rule)
       : threshold_(iou_threshold_as<T>(rule.iou_threshold)), shapes_overlap_(rule.shapes_overlap) {
     if (shapes_overlap_ && threshold_ > 0) threshold_ *= T(0.999);  // room for the rounding of an upper bound
-    blocks_.reserve(count + count / 2 + 8);
+    blocks_.reserve(3 * count + 8);
+    advise_huge_pages(blocks_.data(), blocks_.capacity() * sizeof(Block));
     blocks_.resize(count);
   }
 
   // How many blocks have been tested: the measure of an index's cost.
   int64_t work() const { return work_; }
 
-  void prefetch([[maybe_unused]] uint32_t bucket) const {
-#if defined(__GNUC__)
-    const char* block = reinterpret_cast<const char*>(&blocks_[bucket]);
-    for (size_t offset = 0; offset < sizeof(Block); offset += 64) __builtin_prefetch(block + offset);
-#endif
-  }
+  C10_ALWAYS_INLINE void prefetch(uint32_t bucket) const { cpu::prefetch(blocks_.data(), bucket, 1); }
 
   C10_ALWAYS_INLINE bool suppress(uint32_t bucket, const Candidate<T>& candidate) {
     for (const Block* block = &blocks_[bucket];; block = &blocks_[block->next]) {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <algorithm>
-#include <limits>
 
+#include "cpu/nms_cells.h"
 #include "cpu/scratch.h"
 #include "cpu/simd/nms_buckets.h"
 
@@ -18,20 +18,19 @@ class KeptGrid {
       : candidates_(candidates),
         count_(count),
         reach_(rule),
-        bucket_mask_(bucket_count(lesser(count, 8 * rule.max_output)) - 1),
+        cell_size_(choose_cell_size(candidates, count, greater(T(0.7), 3 * reach_.core_fraction()))),
+        bucket_mask_(bucket_count(lesser(cell_size_.sparse ? 2 * count : count, 8 * rule.max_output)) - 1),
         row_step_((static_cast<uint32_t>(0.618034 * bucket_mask_) & ~3u) + 1),
         buckets_(bucket_mask_ + 1, rule),
         homes_(count + kLookAhead) {
-    const T cell_per_side = greater(T(0.7), 3 * reach_.core_fraction());
-    T per_x = cells_per_unit(cell_per_side, [](const Box<T>& box) { return box.width(); });
-    T per_y = cells_per_unit(cell_per_side, [](const Box<T>& box) { return box.height(); });
+    T per_x = cell_size_.per_x, per_y = cell_size_.per_y;
     for (int level = 0; level + 1 < kLevels; ++level, per_x /= kLevelRatio, per_y /= kLevelRatio) {
       levels_[level].per_x = per_x, levels_[level].per_y = per_y;
     }
     const T half_x = levels_[0].per_x / 2, half_y = levels_[0].per_y / 2;
     for (int64_t i = 0; i < count; ++i) {
       const Box<T>& box = candidates[i].box;
-      homes_[i] = bucket_of(0, cell_of((box.x1 + box.x2) * half_x), cell_of((box.y1 + box.y2) * half_y));
+      homes_[i] = bucket_of(0, cell_at((box.x1 + box.x2) * half_x), cell_at((box.y1 + box.y2) * half_y));
     }
     std::fill_n(homes_.data() + count, kLookAhead, 0);
   }
@@ -63,8 +62,8 @@ class KeptGrid {
     const Candidate<T>& candidate = candidates_[i];
     const Box<T> core = reach_.core(candidate);
     int level = 0;
-    Box<int32_t> cells = cells_of(core, levels_[0]);
-    while (greater(cells.width(), cells.height()) >= kWidestSpan) cells = cells_of(core, levels_[++level]);
+    while (greater(core.width() * levels_[level].per_x, core.height() * levels_[level].per_y) > kWidestSpan) ++level;
+    const Box<int32_t> cells = cells_of(core, levels_[level]);
     used_levels_ = greater(used_levels_, level + 1);
     levels_[level].smallest_area = lesser(levels_[level].smallest_area, candidate.area);
     levels_[level].largest_area = greater(levels_[level].largest_area, candidate.area);
@@ -72,7 +71,7 @@ class KeptGrid {
   }
 
  private:
-  static constexpr int kLevels = 8, kLevelRatio = 8, kWidestSpan = 4, kLookAhead = 8;
+  static constexpr int kLevels = 8, kLevelRatio = 8, kWidestSpan = 3, kLookAhead = 8;
 
   struct Level {
     T per_x = 0, per_y = 0;  // cells per unit; 0 in the last level, which is one cell
@@ -99,44 +98,19 @@ class KeptGrid {
     return count;
   }
 
-  // Never decreases with `position`, which is all that correctness needs.
-  static int32_t cell_of(T position) {
-    return static_cast<int32_t>(lesser(T(1 << 29), greater(T(-(1 << 29)), position)));
-  }
-
   static Box<int32_t> cells_of(const Box<T>& core, const Level& level) {
-    return {cell_of(core.x1 * level.per_x), cell_of(core.y1 * level.per_y), cell_of(core.x2 * level.per_x),
-            cell_of(core.y2 * level.per_y)};
+    return {cell_at(core.x1 * level.per_x), cell_at(core.y1 * level.per_y), cell_at(core.x2 * level.per_x),
+            cell_at(core.y2 * level.per_y)};
   }
 
   uint32_t bucket_of(uint32_t level, uint32_t x, uint32_t y) const {
     return (x + y * row_step_ + level * 0x9E3779B1u) & bucket_mask_;
   }
 
-  // Sizes cells by the mean side, unless many boxes are far smaller. Medians over a few samples ignore outliers.
-  template <typename Side>
-  T cells_per_unit(T cell_per_side, Side side_of) const {
-    constexpr int kSamples = 5, kSampleSize = 12;
-    T sides[kSamples];
-    for (int sample = 0; sample < kSamples; ++sample) {
-      T mean = 0, smallest = INFINITY;
-      for (int i = 0; i < kSampleSize; ++i) {
-        const Candidate<T>& candidate = candidates_[(i * kSamples + sample) * count_ / (kSamples * kSampleSize)];
-        if (!(candidate.area > 0)) continue;
-        mean += side_of(candidate.box) / kSampleSize;
-        smallest = lesser(smallest, side_of(candidate.box));
-      }
-      int place = sample;
-      const T side = lesser(mean, 8 * smallest);
-      for (; place > 0 && side < sides[place - 1]; --place) sides[place] = sides[place - 1];
-      sides[place] = side;
-    }
-    return 1 / greater(std::numeric_limits<T>::min(), cell_per_side * sides[kSamples / 2]);
-  }
-
   const Candidate<T>* candidates_;
   int64_t count_;
   Reach<T> reach_;
+  CellSize<T> cell_size_;
   uint32_t bucket_mask_, row_step_;
   Buckets<T> buckets_;
   Scratch<uint32_t> homes_;  // for each candidate, the bucket of the finest cell under its centre
