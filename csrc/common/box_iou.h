@@ -39,7 +39,8 @@ MYLIB_HOST_DEVICE bool is_proper(const Box<T>& box) {
   return box.width() > 0 && area > 0 && area < static_cast<T>(INFINITY);
 }
 
-// Every step rounds to T (the build fuses no multiply-add), so that all devices and instruction sets agree on an IoU at the threshold.
+// Every step rounds to T (the build fuses no multiply-add), so that all devices and instruction sets agree on an IoU at
+// the threshold.
 template <typename T>
 MYLIB_HOST_DEVICE T box_iou(const Box<T>& a, const Box<T>& b) {
   const T width = greater(T(0), lesser(a.x2, b.x2) - greater(a.x1, b.x1));

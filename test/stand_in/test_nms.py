@@ -1,0 +1,91 @@
+"""The NMS family's CUDA paths that small samples miss: several tiles, several chunks, and early exits."""
+
+import math
+
+import pytest
+import torch
+from records import Draw
+from records._nms import detections
+from records._scenes import SCENES, turned
+
+from mylib import ops
+from stand_in import ASCENDING, DESCENDING, SHUFFLED, cuda_kernels
+
+ORDERS = [ASCENDING, DESCENDING, SHUFFLED]
+
+
+def assert_as_on_the_cpu(function, *arguments, order=SHUFFLED, **options):
+    with cuda_kernels(order) as log:
+        actual = function(*arguments, **options)
+    assert log.calls
+    torch.testing.assert_close(actual, function(*arguments, **options), equal_nan=True)
+    return actual
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("max_output", [None, 1100, 150])
+def test_chunks_and_tiles(order, max_output):
+    draw = Draw(order)
+    boxes, scores = SCENES["spread"](draw, 2300).float(), draw.normal(2300).round(decimals=1)
+    kept = assert_as_on_the_cpu(ops.batched_nms, boxes, scores, draw.indices(2, 2300), 0.1, max_output, order=order)
+    assert len(kept) == max_output or len(kept) > 1100
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_short_output_that_never_fills(order):
+    draw = Draw(order)
+    boxes, scores = SCENES["piled"](draw, 1700), draw.normal(1700)
+    assert len(assert_as_on_the_cpu(ops.nms, boxes, scores, 0.4, 500, order=order)) < 500
+
+
+def test_three_chunks():
+    draw = Draw(0)
+    assert_as_on_the_cpu(ops.nms, SCENES["lattice"](draw, 4200).float(), draw.normal(4200).float(), 0.2)
+
+
+@pytest.mark.parametrize("count", [100, 1100])
+def test_chain_in_which_every_other_box_survives(count):
+    boxes = torch.tensor([0.0, 0, 10, 10]) + torch.arange(count)[:, None] * torch.tensor([3, 0, 3, 0])
+    assert assert_as_on_the_cpu(ops.nms, boxes, torch.ones(count), 0.5).tolist() == list(range(0, count, 2))
+
+
+@pytest.mark.parametrize("scene", ["lattice", "broken", "minute"])
+@pytest.mark.parametrize("threshold", [-0.5, 0, 1 / 3, math.nan])
+def test_awkward_boxes_and_scores(scene, threshold):
+    draw = Draw(0)
+    boxes = SCENES[scene](draw, 90).float()
+    scores = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1])[draw.indices(7, 90)]
+    assert_as_on_the_cpu(ops.nms, boxes, scores, threshold)
+    assert_as_on_the_cpu(ops.nms_rotated, turned(draw, boxes).float(), scores, threshold)
+    assert_as_on_the_cpu(ops.soft_nms, boxes, scores, threshold, score_threshold=-math.inf, max_output=70)
+
+
+def test_rotated_chunks():
+    draw = Draw(2)
+    boxes = turned(draw, SCENES["piled"](draw, 2200))
+    assert_as_on_the_cpu(ops.nms_rotated, boxes, draw.normal(2200), 0.6, draw.indices(50, 2200))
+
+
+@pytest.mark.parametrize(("images", "max_output"), [(18, 40), (3, 1030)])
+def test_images_that_end_at_different_points(images, max_output):
+    """More images than blocks for a short output, and more than a chunk of candidates for a long one."""
+    draw = Draw(0)
+    count = 2200 // images
+    boxes = detections(draw, images * count).view(images, count, 4).float()
+    scores = (draw.uniform(0, 1, images, count, 3) + torch.linspace(-1, 0, images)[:, None, None]).float()
+    found = assert_as_on_the_cpu(ops.multiclass_nms, boxes, scores, 0.7, 0.01, max_output)
+    assert found.counts[0] == 0 < found.counts[-1]
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_soft_nms_with_several_boxes_a_thread(order):
+    draw = Draw(order)
+    boxes, scores = detections(draw, 1100), draw.uniform(0, 1, 1100)
+    assert_as_on_the_cpu(ops.soft_nms, boxes, scores, method="gaussian", max_output=15, order=order)
+
+
+def test_iou_matrix_of_more_tasks_than_blocks():
+    draw = Draw(0)
+    boxes = turned(draw, detections(draw, 300))
+    assert_as_on_the_cpu(ops.box_iou_rotated, boxes[:70], boxes)
+    assert_as_on_the_cpu(ops.box_iou_rotated, boxes.flip(0), boxes, paired=True)
