@@ -1,0 +1,5 @@
+.PHONY: demo
+
+# For your own photo: make demo ARGS="photo.jpg --box 40 60 120 140"
+demo: build
+	$(PYTHON) examples/find_similar.py $(ARGS)

@@ -1,0 +1,127 @@
+"""The demo: what it finds, which photos it reads, and what it says when it cannot."""
+
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+from skimage import data, filters, measure, segmentation
+
+import mylib
+from examples import find_similar
+
+COINS = Image.fromarray(data.coins())
+TOP_ROW = COINS.crop((0, 0, 384, 92))  # six coins, the marked one among them
+BOX = [str(value) for value in find_similar.COIN]
+
+
+@pytest.fixture
+def demo(tmp_path, capsys):
+    """Runs the demo; gives what it printed and the boxes that it listed."""
+
+    def run(*arguments):
+        find_similar.main(["--list", "--out", str(tmp_path / "found.png"), *map(str, arguments)])
+        printed = capsys.readouterr().out
+        return printed, np.array([line.split()[:4] for line in printed.splitlines() if " score " in line], float)
+
+    return run
+
+
+def coin_centres():
+    """(x, y) of each coin, by a watershed between dark and bright pixels, which shares nothing with the demo."""
+    grey = data.coins()
+    bright = segmentation.watershed(filters.sobel(grey), (grey < 30) + 2 * (grey > 150)) == 2
+    return np.array([r.centroid[::-1] for r in measure.regionprops(measure.label(bright)) if r.area > 500])
+
+
+def test_finds_each_of_the_24_coins_once(demo, tmp_path):
+    printed, boxes = demo()
+    distances = np.linalg.norm((boxes[:, None, :2] + boxes[:, None, 2:]) / 2 - coin_centres(), axis=2)
+    assert distances.shape == (24, 24) and ((distances < 7).sum(0) == 1).all()
+    assert re.search(r"Found 24 objects like the marked one in \d\d,\d\d\d windows", printed)
+    assert f"Instruction set: {mylib.instruction_set()}" in printed
+    assert re.search(r"mylib +\d+ ms\n +torchvision +\d+ ms, the same boxes", printed)
+    picture = np.array(Image.open(tmp_path / "found.png"))
+    left, top, right, _ = (2 * boxes[-1]).astype(int)
+    assert (picture[top - 1 : top + 3, (left + right) // 2] == (0, 255, 0)).all(-1).any()
+
+
+def turned_by_exif(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # a viewer turns it clockwise
+    TOP_ROW.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif, quality=95)
+
+
+def with_a_hidden_coin(path):
+    photo = TOP_ROW.convert("RGBA").crop((0, 0, 480, 92))
+    photo.paste(TOP_ROW.crop((180, 0, 252, 92)), (400, 0))
+    photo.putalpha(Image.new("L", TOP_ROW.size, 255).crop((0, 0, 480, 92)))
+    photo.save(path)
+
+
+WRITERS = {
+    "grey.png": TOP_ROW.save,
+    "colour.jpg": TOP_ROW.convert("RGB").save,
+    "print.jpg": TOP_ROW.convert("CMYK").save,
+    "palette.gif": TOP_ROW.convert("RGB").quantize(64).save,
+    "grey and alpha.png": TOP_ROW.convert("LA").save,
+    "transparent.png": with_a_hidden_coin,
+    "16 bits.png": Image.fromarray(np.array(TOP_ROW).astype(np.uint16) * 257).save,
+    "floats.tiff": Image.fromarray(np.array(TOP_ROW, np.float32) / 255).save,
+    "turned.jpg": turned_by_exif,
+    "turned.tiff": lambda path: TOP_ROW.transpose(Image.Transpose.ROTATE_90).save(path, tiffinfo={0x0112: 6}),
+    "png by another name.jpg": lambda path: TOP_ROW.save(path, "PNG"),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_reads_photos_as_a_viewer_shows_them(demo, tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    _, boxes = demo(tmp_path / name, "--no-compare", "--box", *BOX)
+    np.testing.assert_allclose(np.sort(boxes[:, 0] + boxes[:, 2]) / 2, [44, 100, 155, 215, 276, 334], atol=5)
+
+
+def test_a_large_photo_gets_boxes_in_its_own_pixels(demo, tmp_path):
+    TOP_ROW.resize((3840, 920)).save(tmp_path / "large.jpg")
+    _, boxes = demo(tmp_path / "large.jpg", "--no-compare", "--box", *(10 * value for value in find_similar.COIN))
+    np.testing.assert_allclose(np.sort(boxes[:, 0] + boxes[:, 2]) / 20, [44, 100, 155, 215, 276, 334], atol=5)
+
+
+def test_a_box_around_the_whole_photo_finds_itself(demo):
+    assert demo("--no-compare", "--box", 0, 0, 384, 303)[1].tolist() == [[0, 0, 384, 303]]
+
+
+@pytest.mark.parametrize("words", [["1", "2", "30", "40.5"], ["1,2,30,40.5"], ["[1,", "2,", "30,", "40.5]"]])
+def test_reads_a_box_however_it_is_typed(words):
+    assert find_similar.read_box(words, COINS) == (1, 2, 30, 40.5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("missing.png", "cannot read missing.png: No such file"),
+        (".", "cannot read .: Is a directory"),
+        ("empty.png", "it is empty"),
+        ("notes.png", "not in a known image format"),
+        ("cut.png", "cannot read cut.png: .*truncated"),
+        ("blank.png", "mark one object of blank.png with --box"),
+        ("blank.png --box 9 9 40 40", "the marked box is blank"),
+        ("row.png --box 9 9 40 40 --out row.png", "would overwrite the photo"),
+        ("row.png --box 9 9 40 40 --out found.unknown", "cannot write found.unknown: unknown file extension"),
+        ("--box 1 2 3", "four numbers"),
+        ("--box 190 25 52 52", "left < right"),
+        ("--box nan 0 50 50", "left < right"),
+        ("--box 300 0 400 50", "leaves the photo, which is 384 wide and 303 high"),
+        ("--box 0.1 0.1 0.3 0.3", "in pixels"),
+        ("--threshold 60", "between 0 and 1, got 60"),
+    ],
+)
+def test_names_the_cause_of_a_failure(demo, tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    TOP_ROW.save("row.png")
+    Image.new("L", (64, 64), 200).save("blank.png")
+    (tmp_path / "empty.png").touch()
+    (tmp_path / "notes.png").write_text("not a picture")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "row.png").read_bytes()[:5000])
+    with pytest.raises(SystemExit, match=cause):
+        demo(*arguments.split())
