@@ -1,0 +1,75 @@
+// The RoI family on CUDA. A call first locates its boxes, one thread each, and then pools every map in one launch.
+//
+//   locate.cu      boxes to regions: image, map, geometry
+//   bilinear.cu    roi_align and its rotated, position-sensitive and pyramid forms; the atomic backward
+//   pixels.cu      roi_pool and ps_roi_pool; their atomic backward
+//   ordered.cu     the deterministic backward of all of them
+//   transpose.cu   to and from channels-last
+#pragma once
+
+#include <cstdint>
+
+#include "common/roi.h"
+#include "cuda/base/types.h"
+
+namespace mylib::cuda {
+
+constexpr int64_t kRegionBytes = 128;
+constexpr int kChannelsPerThread = 4;
+
+// A feature map, or its gradient, with any strides.
+struct Map {
+  void* data;
+  int64_t image_stride, channel_stride, row_stride, column_stride;
+  int32_t height, width;
+};
+
+// Coordinates have the type of sums: double if `dtype` is, otherwise float.
+struct Pooling {
+  Map maps[roi::kMaxLevels];
+  int map_count;
+  bool packed;  // in every map, each kChannelsPerThread channels of a pixel are adjacent and aligned
+  Dtype dtype;
+  roi::Options options;
+  int64_t images, rois;
+  int64_t channels;  // of the pooled tensor, which is contiguous
+  int bin_rows, bin_columns;
+  void* regions;  // kRegionBytes of scratch for each RoI
+
+  MYLIB_HOST_DEVICE int bins() const { return bin_rows * bin_columns; }
+};
+
+struct Boxes {
+  const void* data;  // contiguous
+  bool were_double;  // levels are chosen in the boxes' own precision
+  double scales[roi::kMaxLevels];
+  roi::LevelRule level_rule;
+};
+
+// Fills `pooling.regions`, which all that follows reads.
+void locate_boxes(Stream stream, const Pooling& pooling, const Boxes& boxes);
+
+void pool_bilinear(Stream stream, const Pooling& pooling, void* output);
+void pool_pixels(Stream stream, const Pooling& pooling, void* output, uint32_t* argmax_or_null);
+void gather_argmax(Stream stream, const Pooling& pooling, const uint32_t* argmax, void* output);
+
+// These add to maps that hold the type of sums.
+void spread_bilinear(Stream stream, const Pooling& pooling, const void* grad);
+void spread_average(Stream stream, const Pooling& pooling, const void* grad);
+void spread_argmax(Stream stream, const Pooling& pooling, const void* grad, const uint32_t* argmax);
+
+// Writes every element of maps that hold `pooling.dtype`.
+void spread_in_order(Stream stream, const Pooling& pooling, const void* grad, const uint32_t* argmax_or_null);
+
+// [count, rows, columns] to [count, columns, rows]. The source holds the target's dtype or, `from_sums`, that of sums.
+struct Transposition {
+  const void* source;
+  void* target;
+  Dtype dtype;
+  bool from_sums;
+  int64_t count, rows, columns;
+};
+
+void transpose(Stream stream, const Transposition& matrices);
+
+}  // namespace mylib::cuda

@@ -1,0 +1,38 @@
+"""Runs every operator, forward and backward, against its reference: on an emulated CPU, or under compute-sanitizer."""
+
+import argparse
+
+import torch
+from records import FLOAT_DTYPES, all_records, map_tensors
+
+import mylib
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--instruction-set", help="the one that mylib must choose")
+parser.add_argument("--device", default="cpu")
+parser.add_argument("--samples", type=int, default=12, help="for each operator")
+options = parser.parse_args()
+
+if options.instruction_set not in (None, mylib.instruction_set()):
+    raise SystemExit(f"mylib chose {mylib.instruction_set()}, and should have chosen {options.instruction_set}")
+
+
+def channels_last(tensor):
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+
+
+torch.set_num_threads(2)
+torch.backends.cudnn.allow_tf32 = False
+for record in all_records().values():
+    for seed in range(options.samples):
+        arguments = record.arguments(seed, FLOAT_DTYPES[seed % len(FLOAT_DTYPES)], options.device)
+        if seed % 3 == 1:
+            arguments = map_tensors(channels_last, arguments)
+        if options.device == "cuda":
+            torch.use_deterministic_algorithms(seed >= options.samples // 2)
+        actual = record.with_gradients(record.function, arguments)
+        record.assert_matches(actual, record.expected(arguments), arguments, f"seed {seed}")
+    # Too large for the reference, but it reaches other paths of the kernels.
+    record.with_gradients(record.function, record.arguments(device=options.device, size="large"))
+where = mylib.instruction_set() if options.device == "cpu" else options.device
+print(f"{where}: {len(all_records())} operators match their references on {options.samples} samples each")

@@ -1,0 +1,94 @@
+"""What only a GPU can show: streams, graph capture, waits, device guards and device-side assertions."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from records import all_records, assert_identical, map_tensors, tensors_in
+
+from mylib import _library
+
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not (_library.build_info["cuda"] and torch.cuda.is_available()), reason="needs a GPU"),
+]
+FIXED_SHAPE = [name for name, record in all_records().items() if not record.data_dependent_shape]
+
+
+@contextlib.contextmanager
+def determinism(enabled):
+    torch.use_deterministic_algorithms(enabled)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def forward_and_backward(record, arguments):
+    """Unlike `Record.with_gradients`, copies nothing from the host."""
+    arguments = map_tensors(lambda tensor: tensor.detach().requires_grad_(), arguments, record.differentiable)
+    results = record.function(**arguments)
+    results = [results] if isinstance(results, torch.Tensor) else list(results)
+    if connected := [result for result in results if result.requires_grad]:
+        leaves = tensors_in(arguments, record.differentiable)
+        results += torch.autograd.grad(connected, leaves, [result.detach().cos() for result in connected])
+    return [result.detach() for result in results]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("name", all_records())
+def test_large_samples_match_the_cpu(name, deterministic):
+    record = all_records()[name]
+    for seed in range(4):
+        on_cpu, on_gpu = (record.arguments(seed, torch.float64, device, "large") for device in ("cpu", "cuda"))
+        with determinism(deterministic):
+            actual = record.with_gradients(record.function, on_gpu)
+        record.assert_matches(actual, record.with_gradients(record.function, on_cpu), on_cpu, f"seed {seed}")
+
+
+@pytest.mark.parametrize("name", all_records())
+def test_repeats_bit_for_bit_when_deterministic(name):
+    record = all_records()[name]
+    arguments = record.arguments(device="cuda", size="large")
+    with determinism(True):
+        first = forward_and_backward(record, arguments)
+        for _ in range(5):
+            assert_identical(forward_and_backward(record, arguments), first)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("name", FIXED_SHAPE)
+def test_replays_from_a_graph(name, deterministic):
+    """Capture fails if an operator waits for the device, and misses a kernel that is not on the current stream."""
+    record = all_records()[name]
+    arguments, graph = record.arguments(device="cuda"), torch.cuda.CUDAGraph()
+    with determinism(deterministic):
+        forward_and_backward(record, arguments)
+        with torch.cuda.graph(graph):
+            captured = forward_and_backward(record, arguments)
+        map_tensors(lambda tensor: tensor.mul_(0.5), arguments, record.data)
+        graph.replay()
+        record.assert_matches(captured, forward_and_backward(record, arguments), arguments)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("name", all_records())
+def test_runs_on_a_device_that_is_not_current(name):
+    record = all_records()[name]
+    arguments = record.arguments(device="cuda:1")
+    record.assert_matches(record.with_gradients(record.function, arguments), record.expected(arguments), arguments)
+    assert torch.cuda.current_device() == 0
+
+
+def test_a_bad_image_index_asserts_on_the_device():
+    program = (
+        "import torch, mylib; rois = torch.tensor([[0., 0, 0, 2, 2], [2, 0, 0, 2, 2]]).cuda(); "
+        "mylib.ops.roi_align(torch.ones(2, 1, 4, 4).cuda(), rois, 2); torch.cuda.synchronize()"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
+    assert "device-side assert" in child.stderr
+    assert "row 1" in child.stdout + child.stderr
