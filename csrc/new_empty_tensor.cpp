@@ -4,6 +4,9 @@
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
+#include <algorithm>
+#include <limits>
+
 #include "checks/arguments.h"
 #include "support/dispatch.h"
 
@@ -21,10 +24,14 @@ at::Tensor detail::_new_empty_tensor_backward(const at::Tensor& grad, c10::SymIn
 
 namespace {
 
-void check_not_negative(const char* name, c10::SymIntArrayRef shape) {
+void check_sizes(const char* name, c10::SymIntArrayRef shape) {
+  int64_t room = std::numeric_limits<int64_t>::max();
   for (const c10::SymInt& size : shape) {
     MYLIB_CHECK_SIZES(size.sym_ge(0), "new_empty_tensor: ", name, " must have no negative size, got ", shape);
+    room /= std::max<int64_t>(size.maybe_as_int().value_or(1), 1);
   }
+  TORCH_CHECK_VALUE(room > 0, "new_empty_tensor: the sizes other than 0 in ", name,
+                    " must multiply to less than 2^63, got ", shape);
 }
 
 void check_no_elements(const char* name, c10::SymIntArrayRef shape) {
@@ -34,13 +41,13 @@ void check_no_elements(const char* name, c10::SymIntArrayRef shape) {
 }
 
 at::Tensor forward_kernel(const at::Tensor& input, c10::SymIntArrayRef shape) {
-  check_not_negative("shape", shape);
   check_no_elements("shape", shape);
+  check_sizes("shape", shape);
   return at::empty_symint(shape, input.options());
 }
 
 at::Tensor backward_kernel(const at::Tensor& grad, c10::SymIntArrayRef input_shape) {
-  check_not_negative("input_shape", input_shape);
+  check_sizes("input_shape", input_shape);
   check_no_elements("grad", grad.sym_sizes());
   return at::zeros_symint(input_shape, grad.options());
 }

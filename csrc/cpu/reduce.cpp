@@ -72,14 +72,7 @@ struct Larger {
 
 template <typename Key>
 void find_extremes(const ReducePlan& plan, Ranking<Key> ranking, const Key* input, Key* result) {
-  if (plan.has_few_planes()) {
-    const auto kernel = with_isa([](auto isa) { return &ReduceKernels<isa(), Key>::reduce_few_planes; });
-    return plan.for_each_task(1, [&](const Tile& tile, int64_t task) {
-      plan.for_each_block(tile, task, [&](const ReduceBlock& block, const ReduceOffsets& start) {
-        kernel(ranking, block, input + start.input, result + start.result);
-      });
-    });
-  }
+  const auto try_one_pass = with_isa([](auto isa) { return &ReduceKernels<isa(), Key>::try_one_pass; });
   const auto fold = with_isa([](auto isa) { return &ReduceKernels<isa(), Key>::fold; });
   const auto store = with_isa([](auto isa) { return &ReduceKernels<isa(), Key>::store; });
   const auto scan = [&](const Tile& tile, int64_t task, Key* best) {
@@ -93,6 +86,8 @@ void find_extremes(const ReducePlan& plan, Ranking<Key> ranking, const Key* inpu
   };
   const LaneTotals<Key, Larger> extremes(plan, scan);
   plan.for_each_task(1, [&](const Tile& tile, int64_t tile_number) {
+    const ReduceAxis* run = plan.only_run();
+    if (run && try_one_pass(ranking, {tile.lanes, *run}, input + tile.start.input, result + tile.start.result)) return;
     alignas(64) Key best[kMaxLanes];
     extremes.get(tile, tile_number, best);
     store(ranking, tile.lanes, best, result + tile.start.result);

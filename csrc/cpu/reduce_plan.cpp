@@ -36,7 +36,7 @@ ReducePlan::ReducePlan(checks::ReduceLayout layout, int64_t element_size)
   const int64_t lane_bytes = element_size * (lanes_inside ? std::max<int64_t>(lanes.stride.input, 1) : run.size);
   const int64_t most = std::clamp<int64_t>(kTileBytes / lane_bytes, lanes_inside ? per_line : 1, kMaxLanes);
   tile_size_ = ceil_div(lanes.size, ceil_div(lanes.size, most));
-  if (lanes_inside) tile_size_ = std::min(round_up(tile_size_, per_line), lanes.size);
+  if (most >= per_line) tile_size_ = std::min(round_up(tile_size_, per_line), lanes.size);
   tiles_per_line_ = ceil_div(lanes.size, tile_size_);
   tile_count_ = kept_count / lanes.size * tiles_per_line_;
   reduced_count_ = checks::position_count(reduced_);

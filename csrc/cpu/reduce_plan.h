@@ -32,12 +32,8 @@ class ReducePlan {
   // its lane `i` then belongs to the tile's lane `i % tile.lanes.size`.
   int64_t copies() const { return copies_; }
 
-  // Whether each tile is one block that suits `reduce_few_planes`, as the colour planes of an image do.
-  bool has_few_planes() const {
-    const ReduceOffsets& across = kept_.front().stride;
-    return reduced_.size() == 1 && reduced_count_ >= 2 && reduced_count_ <= 4 && across.input == 1 &&
-           across.result == 1;
-  }
+  // The run, if it covers all reduced positions and tiles have one part. Otherwise null.
+  const ReduceAxis* only_run() const { return reduced_.size() == 1 && parts_ == 1 ? &reduced_.front() : nullptr; }
 
   // Calls `run(tile, index)` on torch's threads, where `index` is the tile's number × `parts` + the part's.
   void for_each_task(int64_t parts, c10::function_ref<void(const Tile&, int64_t)> run) const;

@@ -26,6 +26,7 @@ RECORDS = [
             BadInput("elements", {"shape": [2, 3]}, r"shape must have a size of 0.*got \[2, 3\]"),
             BadInput("a scalar", {"shape": []}, "shape must have a size of 0"),
             BadInput("a count that wraps to 0", {"shape": [2**32, 2**32]}, "shape must have a size of 0"),
+            BadInput("strides that overflow", {"shape": [0, 3, 2**62]}, "in shape must multiply to less than"),
             BadInput("negative size", {"shape": [0, -1]}, r"shape must have no negative size, got \[0, -1\]"),
         ),
     )

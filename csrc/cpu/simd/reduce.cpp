@@ -5,15 +5,15 @@
 #include "cpu/simd/prefetch.h"
 #include "cpu/simd/vec.h"
 
+#if defined(__GNUC__)
+#include "cpu/simd/reduce_short_runs.h"
+#endif
+
 namespace mylib::cpu {
 namespace {
 
 // Steps of the run that are combined in registers before the lanes' totals are touched.
 constexpr int kStepsAtOnce = 4;
-
-// A shorter run does not repay the maximum across a vector at its end. Vectors of 64-bit keys have few lanes.
-template <typename Key>
-constexpr int64_t kLongRun = sizeof(Key) == 8 ? 4 : 128 / sizeof(Key);
 
 template <typename Key>
 constexpr int64_t kStrip = 4 * kLanes<Key>;
@@ -34,13 +34,6 @@ bool has_adjacent_lanes(const ReduceBlock& block) {
 
 bool has_adjacent_runs(const ReduceBlock& block) {
   return block.run.stride.input == 1 && block.run.size >= 4;
-}
-
-// Short runs with little or no gap between them.
-template <typename Key>
-bool has_packed_short_runs(const ReduceBlock& block) {
-  return block.run.stride.input == 1 && block.run.size < kLongRun<Key> && block.lanes.size >= 8 &&
-         block.lanes.stride.input > 0 && block.lanes.stride.input <= 2 * block.run.size;
 }
 
 // Calls `visit(lane, step)` for the whole block, with the longer axis innermost.
@@ -139,32 +132,18 @@ void fold_along_runs(Order order, ReduceBlock block, const Key* input, Key* __re
   }
 }
 
-// Takes the maximum of a window at every position, which needs no shuffles, and keeps those where a run starts.
-// Each pass triples the window, until two of them cover a run.
 template <typename Key>
-void fold_by_windows(Ranking<Key> ranking, ReduceBlock block, const Key* input, Key* __restrict best) {
-  constexpr int64_t kCapacity = 4096 / sizeof(Key);
-  alignas(64) Key buffers[2][kCapacity];
-  const int64_t length = block.run.size, stride = block.lanes.stride.input;
-  const int64_t batch = (kCapacity - length) / stride + 1;
-  for (int64_t first = 0; first < block.lanes.size; first += batch) {
-    const int64_t lanes = smaller(batch, block.lanes.size - first);
-    int64_t positions = (lanes - 1) * stride + length, window = 1, current = 0;
-    for (int64_t i = 0; i < positions; ++i) buffers[0][i] = ranking.key(input[first * stride + i]);
-    for (; 2 * window < length; current ^= 1) {
-      const Key* __restrict narrow = buffers[current];
-      Key* __restrict wide = buffers[current ^ 1];
-      const int64_t reach = smaller(2 * window, length - window);
-      positions -= reach;
-      for (int64_t i = 0; i < positions; ++i)
-        wide[i] = larger(narrow[i], larger(narrow[i + window], narrow[i + reach]));
-      window += reach;
-    }
-    const Key *front = buffers[current], *back = front + length - window;
-    for (int64_t i = 0; i < lanes; ++i) {
-      best[first + i] = larger(best[first + i], larger(front[i * stride], back[i * stride]));
-    }
+bool try_short_runs(Ranking<Key> ranking, const ReduceBlock& block, const Key* input, Key* target, bool writes_values) {
+#if defined(__GNUC__)
+  if (ShortRuns<Key>::suit(block)) {
+    with_cheapest_order(ranking, [&](auto order) {
+      constexpr bool kFloating = std::is_same_v<decltype(order), Ranking<Key>>;
+      ShortRuns<Key>::template reduce<kFloating>(ranking, block, input, target, writes_values);
+    });
+    return true;
   }
+#endif
+  return false;
 }
 
 template <int kSteps, typename Key>
@@ -194,11 +173,13 @@ int64_t count_in_run(Ranking<Key> ranking, const Key* run, int64_t length, Key c
 template <Isa isa, typename Key>
 void ReduceKernels<isa, Key>::fold(Ranking<Key> ranking, const ReduceBlock& block, const Key* input,
                                    Key* __restrict best) {
-  if (has_adjacent_lanes(block))
+  if (has_adjacent_lanes(block)) {
     return with_cheapest_order(ranking, [&](auto order) { fold_across_lanes(order, block, input, best); });
-  if (has_packed_short_runs<Key>(block)) return fold_by_windows(ranking, block, input, best);
-  if (has_adjacent_runs(block))
+  }
+  if (try_short_runs(ranking, block, input, best, /*writes_values=*/false)) return;
+  if (has_adjacent_runs(block)) {
     return with_cheapest_order(ranking, [&](auto order) { fold_along_runs(order, block, input, best); });
+  }
   const int64_t lane_stride = block.lanes.stride.input, stride = block.run.stride.input;
   for_each_entry(block.lanes.size, block.run.size, [&](int64_t lane, int64_t step) {
     best[lane] = larger(best[lane], ranking.key(input[lane * lane_stride + step * stride]));
@@ -206,13 +187,18 @@ void ReduceKernels<isa, Key>::fold(Ranking<Key> ranking, const ReduceBlock& bloc
 }
 
 template <Isa isa, typename Key>
-void ReduceKernels<isa, Key>::reduce_few_planes(Ranking<Key> ranking, const ReduceBlock& block, const Key* input,
-                                                Key* result) {
+bool ReduceKernels<isa, Key>::try_one_pass(Ranking<Key> ranking, const ReduceBlock& block, const Key* input,
+                                           Key* result) {
+  if (block.lanes.stride.result != 1) return false;
+  if (block.lanes.stride.input != 1 || block.run.size < 2 || block.run.size > 4) {
+    return try_short_runs(ranking, block, input, result, /*writes_values=*/true);
+  }
   with_cheapest_order(ranking, [&](auto order) {
     if (block.run.size == 2) return reduce_planes<2>(order, block, input, result);
     if (block.run.size == 3) return reduce_planes<3>(order, block, input, result);
     reduce_planes<4>(order, block, input, result);
   });
+  return true;
 }
 
 template <Isa isa, typename Key>

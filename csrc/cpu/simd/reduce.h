@@ -18,8 +18,8 @@ struct ReduceKernels {
   // Raises `best` to the largest key of each lane.
   static void fold(Ranking<Key> ranking, const ReduceBlock& block, const Key* input, Key* best);
 
-  // `fold` and `store` in one pass, for a run of 2 to 4 steps and lanes that are adjacent in the input and the result.
-  static void reduce_few_planes(Ranking<Key> ranking, const ReduceBlock& block, const Key* input, Key* result);
+  // Does `fold` and `store` in one pass, if the runs are so short that it pays. Otherwise returns false.
+  static bool try_one_pass(Ranking<Key> ranking, const ReduceBlock& block, const Key* input, Key* result);
 
   // Writes the values that the keys `best` stand for.
   static void store(Ranking<Key> ranking, const ReduceAxis& lanes, const Key* best, Key* result);
