@@ -59,6 +59,11 @@ AttentionSizes Attention::sizes() const {
           locations_.size(1), locations_.size(3), locations_.size(4)};
 }
 
+AttentionOperands Attention::operands() const {
+  return {sizes(), like_value(value_), locations_.to(compute_type()).contiguous(),
+          weights_.to(compute_type()).contiguous()};
+}
+
 std::vector<AttentionLevel> Attention::levels() const {
   const at::Tensor shapes = shapes_.to(at::kLong);
   const auto rows = shapes.accessor<const int64_t, 2>();
@@ -82,6 +87,13 @@ std::vector<AttentionLevel> Attention::levels() const {
 at::Tensor Attention::like_value(const at::Tensor& tensor) const {
   const at::Tensor wide = compute_type() == at::kDouble ? tensor.to(at::kDouble) : tensor;
   return wide.stride(-1) == 1 ? wide : wide.contiguous();
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> Attention::in_argument_types(const at::Tensor& grad_value,
+                                                                            const at::Tensor& grad_locations,
+                                                                            const at::Tensor& grad_weights) const {
+  return {grad_value.to(value_.scalar_type()), grad_locations.to(locations_.scalar_type()),
+          grad_weights.to(weights_.scalar_type())};
 }
 
 }  // namespace mylib::checks

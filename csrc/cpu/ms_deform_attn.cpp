@@ -13,25 +13,10 @@
 namespace mylib::cpu {
 namespace {
 
-// `tensor` is [B, rows, heads, D] or [B, rows, heads * D].
-HeadRows head_rows(const at::Tensor& tensor, const AttentionSizes& sizes) {
-  return {const_cast<void*>(tensor.const_data_ptr()), tensor.stride(0), tensor.stride(1),
-          tensor.dim() == 4 ? tensor.stride(2) : sizes.depth};
-}
-
-// One call's arguments as the kernels read them.
-struct Call {
-  AttentionSizes sizes;
+struct Call : checks::AttentionOperands {
   std::vector<AttentionLevel> levels;
-  at::Tensor value, locations, weights;
 
-  Call(const checks::Attention& checked, const at::Tensor& value, const at::Tensor& locations,
-       const at::Tensor& weights)
-      : sizes(checked.sizes()),
-        levels(checked.levels()),
-        value(checked.like_value(value)),
-        locations(checked.dense(locations)),
-        weights(checked.dense(weights)) {}
+  explicit Call(const checks::Attention& checked) : AttentionOperands(checked.operands()), levels(checked.levels()) {}
 
   bool has_work() const { return weights.numel() > 0 && sizes.depth > 0; }
 
@@ -47,7 +32,7 @@ struct Call {
       const AttentionProblem<T> problem{sizes,
                                         levels.data(),
                                         value.scalar_type(),
-                                        head_rows(value, sizes),
+                                        rows_of(value),
                                         locations.const_data_ptr<T>(),
                                         weights.const_data_ptr<T>(),
                                         parts};
@@ -62,10 +47,10 @@ struct Call {
 at::Tensor forward(const at::Tensor& value, const at::Tensor& shapes, const at::Tensor& locations,
                    const at::Tensor& weights) {
   const checks::Attention checked(value, shapes, locations, weights);
-  const Call call(checked, value, locations, weights);
+  const Call call(checked);
   const at::Tensor output = empty_output(C10_AS_INTARRAYREF_SLOW(checked.output_shape()), call.value.scalar_type());
   if (call.has_work()) {
-    const HeadRows rows = head_rows(output, call.sizes);
+    const HeadRows rows = call.rows_of(output);
     call.run(call.sizes.queries,
              [&](auto kernels, auto& problem, auto& tasks) { kernels.forward(problem, rows, tasks); });
   } else {
@@ -78,7 +63,7 @@ ops::detail::AttentionGradients backward(const at::Tensor& grad, const at::Tenso
                                          const at::Tensor& locations, const at::Tensor& weights) {
   const checks::Attention checked(value, shapes, locations, weights);
   checked.check_grad(grad);
-  const Call call(checked, value, locations, weights);
+  const Call call(checked);
   const auto gradient_of = [&](const at::Tensor& tensor) {
     const at::Tensor gradient = empty_output(tensor.sizes(), tensor.scalar_type());
     return call.has_work() ? gradient : gradient.zero_();
@@ -88,12 +73,11 @@ ops::detail::AttentionGradients backward(const at::Tensor& grad, const at::Tenso
   if (call.has_work()) {
     call.run(call.sizes.levels, [&](auto kernels, auto& problem, auto& tasks) {
       using T = std::decay_t<decltype(*problem.weights)>;
-      kernels.backward(problem, head_rows(upstream, call.sizes), head_rows(grad_value, call.sizes),
-                       grad_locations.mutable_data_ptr<T>(), grad_weights.mutable_data_ptr<T>(), tasks);
+      kernels.backward(problem, call.rows_of(upstream), call.rows_of(grad_value), grad_locations.mutable_data_ptr<T>(),
+                       grad_weights.mutable_data_ptr<T>(), tasks);
     });
   }
-  return {grad_value.to(value.scalar_type()), grad_locations.to(locations.scalar_type()),
-          grad_weights.to(weights.scalar_type())};
+  return checked.in_argument_types(grad_value, grad_locations, grad_weights);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from records import all_records, assert_identical, assert_matches
-from records.ms_deform_attn import reference
+from records.ms_deform_attn import problem, reference
 
 from mylib.ops import ms_deform_attn
 
@@ -22,16 +22,6 @@ def by_grid_sample(value, spatial_shapes, sampling_locations, attention_weights)
         samples = F.grid_sample(maps, grid, align_corners=False).unflatten(0, (batch, heads))
         total = total + torch.einsum("bhdqp,bqhp->bqhd", samples, attention_weights[:, :, :, level])
     return total.reshape(batch, queries, -1)
-
-
-def problem(shapes, batch=1, queries=3, heads=2, depth=8, points=2, dtype=torch.float64, device="cpu"):
-    samples = (batch, queries, heads, len(shapes), points)
-    return {
-        "value": torch.randn(batch, sum(h * w for h, w in shapes), heads, depth).to(device, dtype),
-        "spatial_shapes": torch.tensor(shapes, dtype=torch.int64).view(-1, 2),
-        "sampling_locations": (torch.randint(-64, 320, (*samples, 2)).add(0.5) / 256).to(device),
-        "attention_weights": torch.randn(samples).to(device, dtype),
-    }
 
 
 def sample_one_point(image, x, y):

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from records import FLOAT_DTYPES, assert_identical
-from records.reduce import reference
+from records.reduce import random_values, reference
 
 from mylib import ops
 
@@ -17,19 +17,6 @@ both_directions = pytest.mark.parametrize("largest", [False, True], ids=["min", 
 
 def operator(largest):
     return ops.reduce_max if largest else ops.reduce_min
-
-
-def random_values(count, dtype, seed):
-    """Integers over their whole range. Floats that often tie, among a few zeros, infinities and NaNs of both signs."""
-    generator = torch.Generator().manual_seed(seed)
-    if dtype == torch.bool:
-        return (torch.rand(count, generator=generator) < 0.02) ^ bool(seed % 2)
-    if not dtype.is_floating_point:
-        return torch.randint(256, (count * dtype.itemsize,), generator=generator, dtype=torch.uint8).view(dtype)
-    values = torch.randn(count, generator=generator).mul(4).round().add(20 * (seed % 3 - 1)).to(dtype)
-    special = torch.tensor([NAN, INF, 0.0], dtype=dtype)
-    values[torch.randint(count, (6,), generator=generator)[: seed % 7]] = torch.cat([special, -special])[: seed % 7]
-    return values
 
 
 def check_against_reference(input, dim, keepdim, largest):

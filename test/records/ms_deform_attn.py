@@ -19,6 +19,16 @@ def sample(draw: Draw) -> dict:
     }
 
 
+def problem(shapes, batch=1, queries=3, heads=2, depth=8, points=2, dtype=torch.float64, device="cpu"):
+    samples = (batch, queries, heads, len(shapes), points)
+    return {
+        "value": torch.randn(batch, sum(h * w for h, w in shapes), heads, depth).to(device, dtype),
+        "spatial_shapes": torch.tensor(shapes, dtype=torch.int64).view(-1, 2),
+        "sampling_locations": (torch.randint(-64, 320, (*samples, 2)).add(0.5) / 256).to(device),
+        "attention_weights": torch.randn(samples).to(device, dtype),
+    }
+
+
 def reference(value, spatial_shapes, sampling_locations, attention_weights):
     """Indexes the four corners of every sample."""
     batch, _, heads, _ = value.shape

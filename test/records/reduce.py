@@ -21,6 +21,19 @@ def sample(draw: Draw) -> dict:
     }
 
 
+def random_values(count, dtype, seed):
+    """Integers over their whole range. Floats that often tie, among a few zeros, infinities and NaNs of both signs."""
+    generator = torch.Generator().manual_seed(seed)
+    if dtype == torch.bool:
+        return (torch.rand(count, generator=generator) < 0.02) ^ bool(seed % 2)
+    if not dtype.is_floating_point:
+        return torch.randint(256, (count * dtype.itemsize,), generator=generator, dtype=torch.uint8).view(dtype)
+    values = torch.randn(count, generator=generator).mul(4).round().add(20 * (seed % 3 - 1)).to(dtype)
+    special = torch.tensor([torch.nan, torch.inf, 0.0], dtype=dtype)
+    values[torch.randint(count, (6,), generator=generator)[: seed % 7]] = torch.cat([special, -special])[: seed % 7]
+    return values
+
+
 def reference(input, dim=None, keepdim=False, *, largest):
     """Sorts each slice, and takes the mean of the entries that tie with the one at the wanted end."""
     named = range(input.dim()) if dim is None else [dim] if isinstance(dim, int) else dim

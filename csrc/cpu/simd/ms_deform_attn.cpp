@@ -38,8 +38,7 @@ struct Task {
 
   template <typename Stored>
   Stored* row(const HeadRows& rows, int64_t index) const {
-    return static_cast<Stored*>(rows.data) + image * rows.batch_stride + index * rows.row_stride +
-           head * rows.head_stride;
+    return rows.row<Stored>(image, index, head);
   }
 
   int64_t first_sample(const AttentionSizes& sizes, int64_t query) const {

@@ -10,12 +10,6 @@
 
 namespace mylib::cpu {
 
-// A tensor [B, rows, heads, D] whose last dimension is dense. Strides count elements.
-struct HeadRows {
-  void* data;
-  int64_t batch_stride, row_stride, head_stride;
-};
-
 template <typename T>
 struct AttentionProblem {
   AttentionSizes sizes;

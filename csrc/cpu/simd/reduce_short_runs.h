@@ -35,7 +35,9 @@ class ShortRuns {
     };
     const Unsigned bias = Unsigned{} + static_cast<std::make_unsigned_t<Key>>(kFloating ? ranking.nan_count : 0);
     const auto keys_at = [&](const Key* run) {
-      return Vector(Unsigned(unfold(load_pieces(run, kPiece * stride)) ^ ranking.flip) - bias);
+      const Vector bits = load_pieces(run, kPiece * stride);
+      const Vector flip = Vector{} + ranking.flip, flip_negative = flip ^ ranking.magnitude;
+      return Vector(Unsigned(bits ^ (kFloating ? (bits < 0 ? flip_negative : flip) : flip)) - bias);
     };
 
     // A run shorter than a piece is loaded with what follows it, so the last few are left to the scalar loop.

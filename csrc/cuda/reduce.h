@@ -1,0 +1,41 @@
+#pragma once
+
+#include "common/reduce.h"
+#include "cuda/base/types.h"
+
+namespace mylib::cuda {
+
+constexpr int kReduceThreads = 256;
+
+// How threads share a reduction. A thread loads `pack` adjacent elements at once, and the axis that they lie along
+// counts packs. A slot is a position of the kept axes: one result, or a pack of them.
+struct ReduceGrid {
+  ReduceAxis axes[64];  // the kept ones and then the reduced ones; no tensor has room for more of size 2
+  int kept_axes, reduced_axes;
+  int64_t slots, positions;  // of the kept and of the reduced axes
+
+  int pack;
+  bool runs_inside;         // packs lie along a reduced axis, and adjacent threads share a slot
+  ReduceOffsets pack_step;  // between the elements of a pack
+
+  int workers;    // the threads of a block that share a slot: a power of two
+  int64_t parts;  // the blocks that share a slot; if several, they combine their totals by integer atomics
+};
+
+// `totals` is needed for several parts. It has an entry for each result, which starts at the lowest key or at 0 ties.
+template <typename Key>
+void launch_reduce(Stream stream, const ReduceGrid& grid, Ranking<Key> ranking, const Key* input, Key* result,
+                   int64_t* totals);
+
+template <typename Key>
+struct ReduceGradientData {
+  const Key *grad, *input, *result;
+  Key* grad_input;
+  int64_t* totals;
+};
+
+template <typename Key>
+void launch_reduce_backward(Stream stream, const ReduceGrid& grid, Ranking<Key> ranking, Dtype dtype,
+                            const ReduceGradientData<Key>& data);
+
+}  // namespace mylib::cuda
