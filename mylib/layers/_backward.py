@@ -1,9 +1,10 @@
 """A program's forward and backward pass as one graph."""
 
 import collections
+import contextlib
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor, fx, nn
 
 from ._drawing import draw
 from ._inference import FreeDimension, fake_data
-from ._tracing import FakeWorld, autocast_state, first_line, without_autocast
+from ._tracing import TRACE_LOCK, FakeWorld, autocast_state, first_line, without_autocast
 from ._variable import describe
+from ._weights import call_with
 
 _MAX_VARIANTS = 32
 
@@ -119,9 +121,7 @@ class BackwardGraph:
 
         def forward_and_backward(*inputs: Tensor) -> list[Tensor]:
             weights = inputs[: len(state)]
-            loss = torch.func.functional_call(
-                self._forward, dict(zip(state, weights, strict=True)), inputs[len(state) :]
-            )
+            loss = call_with(self._forward, dict(zip(state, weights, strict=True)), inputs[len(state) :])
             if not loss.requires_grad:
                 raise ValueError("the loss depends on nothing trainable: no gradient reaches a trainable parameter")
             wanted = [weights[names.index(name)] for name in self._trainable]
@@ -131,11 +131,25 @@ class BackwardGraph:
             gradient_names.extend(reached)
             return [loss, *reached.values()]
 
-        module = world.trace(forward_and_backward, [*fake_state, *data])
+        with TRACE_LOCK, _one_convolution_backend():
+            module = world.trace(forward_and_backward, [*fake_state, *data])
         _name_inputs(module, [*names, *self.__signature__.parameters])
         symbols: list[Any] = list(self._free_sizes(data).values())
         guards = world.shape_env.produce_guards_expression(symbols, ignore_static=False)
         return _Variant(module, gradient_names, self._setting(like), world, compile(guards or "True", "guards", "eval"))
+
+
+@contextlib.contextmanager
+def _one_convolution_backend() -> Iterator[None]:
+    """Choosing a backend by size would tie the graph to large batches, though it only names `convolution`."""
+    enabled = torch._C._get_mkldnn_enabled(), torch._C._get_nnpack_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    torch._C._set_nnpack_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled[0])
+        torch._C._set_nnpack_enabled(enabled[1])
 
 
 def _name_inputs(module: fx.GraphModule, names: Sequence[str]) -> None:

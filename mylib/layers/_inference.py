@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
 from ._tracing import FakeWorld
+from ._weights import call_with
 
 # Symbols take the branches of an example size. This one survives six halvings, divides by 3 and 5, and is
 # unlikely to be one of the declared sizes.
@@ -109,7 +110,8 @@ class Inference:
                 if node.op == "call_method":
                     value = getattr(args[0], str(node.target))(*args[1:], **kwargs)
                 elif isinstance(node.target, str):
-                    value = self._call_module(self._attributes[node.target], args, kwargs)
+                    module = self._attributes[node.target]
+                    value = call_with(module, {name: torch.empty_like(b) for name, b in module.named_buffers()}, args)
                 else:
                     value = node.target(*args, **kwargs)
         finally:
@@ -117,8 +119,3 @@ class Inference:
         if versions != [tensor._version for tensor in tensors]:
             raise ValueError("a variable cannot be changed in place; use the form that returns a new one")
         return value
-
-    @staticmethod
-    def _call_module(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        buffers = {name: torch.empty_like(buffer) for name, buffer in module.named_buffers()}
-        return torch.func.functional_call(module, buffers, tuple(args), dict(kwargs))

@@ -46,11 +46,9 @@ def _running(graphs: StepGraphs, arguments: Sequence[Tensor]) -> Iterator[None]:
         yield
 
 
-def _steps(sequences: Sequence[Tensor], length: int, reverse: bool) -> list[tuple[Tensor, ...]]:
+def _steps(sequences: Sequence[Tensor], reverse: bool) -> list[tuple[Tensor, ...]]:
     """The slices of ``sequences`` for each step, in the order in which the steps run."""
-    steps: list[Any] = (
-        list(zip(*(s.contiguous().unbind() for s in sequences), strict=True)) if sequences else [()] * length
-    )
+    steps = list(zip(*(sequence.unbind() for sequence in sequences), strict=True))
     return steps[::-1] if reverse else steps
 
 
@@ -64,16 +62,15 @@ class Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graphs: StepGraphs, reverse: bool, keep: str, *arguments: Tensor) -> tuple[Tensor, ...]:
         """``keep`` says what is stored for the backward pass: "all", "states" or "nothing"."""
-        weights, sequences, state = graphs.call.split(arguments)
+        weights, sequences, state = graphs.call.split(graphs.as_traced(arguments))
         outputs_end, state_end = graphs.output_count, len(graphs.results)
         tape: list[Any] = []
         outputs: list[Sequence[Tensor]] = []
         ctx.random_states = []
         ctx.autocast = autocast_state(arguments)
         with _running(graphs, arguments):
-            invariants = graphs.prologue(*(weight.detach().contiguous() for weight in weights))
-            state = [tensor.detach().contiguous() for tensor in state]
-            for x in _steps([sequence.detach() for sequence in sequences], 0, reverse):
+            invariants = graphs.prologue(*weights)
+            for x in _steps(sequences, reverse):
                 if graphs.is_random and (keep == "states" or not outputs):
                     ctx.random_states.append(_RandomState(arguments))
                 results = graphs.forward(*invariants, *x, *state)
@@ -113,7 +110,7 @@ class Scan(torch.autograd.Function):
         elif torch.is_grad_enabled():
             gradients = _differentiable_backward(ctx, arguments, cotangents)
         else:
-            gradients = _backward(ctx, [argument.detach() for argument in arguments], tape, cotangents)
+            gradients = _backward(ctx, ctx.graphs.as_traced(arguments), tape, cotangents)
         needed = ctx.needs_input_grad[3:]
         return None, None, None, *(g if is_needed else None for g, is_needed in zip(gradients, needed, strict=True))
 
@@ -135,12 +132,13 @@ def _backward(ctx: Any, arguments: Sequence[Tensor], tape: list[Any], cotangents
     position = itertools.count(inputs_end)
     sources = [next(position) if state_given[index - outputs_end] else None for index in carried]
 
-    invariants = graphs.prologue(*(weight.contiguous() for weight in weights))
-    inputs = _steps(sequences, length, ctx.reverse)
-    output_gradients = _steps([g for g in cotangents[:outputs_end] if g is not None], length, ctx.reverse)
+    invariants = graphs.prologue(*weights)
+    inputs = _steps(sequences, ctx.reverse)
+    output_gradients = _steps([g.contiguous() for g in cotangents[:outputs_end] if g is not None], ctx.reverse)
+    output_gradients = output_gradients or [()] * length
     stride = len(tape) // length
     totals = [  # half-precision gradients are summed in float32
-        weight.new_zeros(weight.shape, dtype=torch.promote_types(weight.dtype, torch.float32))
+        torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
         for weight in itertools.compress(weights, weights_given)
     ]
     input_gradients = []
@@ -174,7 +172,7 @@ def _differentiable_backward(ctx: Any, arguments: Sequence[Tensor], cotangents: 
             stack.enter_context(ctx.random_states[0].replayed())
         for kind, dtype in ctx.autocast:
             stack.enter_context(torch.autocast(kind, dtype))
-        for x in _steps(sequences, 0, ctx.reverse):
+        for x in _steps(sequences, ctx.reverse):
             named = dict(zip(call.weight_names, weights, strict=True))
             y, state = call(named, [t.clone() for t in x], [t.clone() for t in state])
             outputs.append(tensors_in(y))

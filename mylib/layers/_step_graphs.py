@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from ._eager_tuning import same_layout, tune
 from ._step_trace import StepCall, StepTrace
-from ._tracing import ancestors, aten, is_random, subgraph
+from ._tracing import ancestors, aten, dense_strides, is_random, subgraph
 
 Graph = Callable[..., Sequence[Any]]
 
@@ -34,6 +34,7 @@ class StepGraphs:
         arguments, self._cotangents = inputs[: len(inputs) - count], inputs[len(inputs) - count :]
         results, self._gradients = outputs[:count], outputs[count:]
         weights, x, state = call.split(arguments)
+        self._layouts = [dense_strides(node.meta["val"]) for node in arguments]
 
         varying = _descendants(graph, [*x, *state, *self._cotangents, *filter(is_random, graph.nodes)])
         backward_only = _descendants(graph, self._cotangents)
@@ -54,6 +55,19 @@ class StepGraphs:
         self._backwards: dict[tuple[bool, ...], tuple[Graph, list[bool], list[bool]]] = {}
         self.prologue = fx.GraphModule(self._module, subgraph(graph, weights, invariants)).forward
         self.forward = self._runnable(subgraph(graph, [*invariants, *x, *state], [*results, *saved], also=draws))
+
+    def as_traced(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        """Weights, sequences and state, detached and in the layouts that the graphs were traced for."""
+        conformed = []
+        for tensor, strides in zip((argument.detach() for argument in arguments), self._layouts, strict=True):
+            if strides is not None and len(strides) < tensor.dim():  # a sequence
+                strides = (tensor.shape[1:].numel(), *strides)
+            if strides is None:
+                tensor = tensor.contiguous()
+            elif tensor.stride() != strides:
+                tensor = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+            conformed.append(tensor)
+        return conformed
 
     def backward(self, has_gradient: tuple[bool, ...]) -> tuple[Graph, list[bool], list[bool]]:
         """The backward graph for the results that have a gradient, without the work that only the others need.

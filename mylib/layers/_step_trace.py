@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from ._tracing import FakeWorld, aten, first_line, without_autocast
+from ._weights import call_with
 
 
 class StepError(ValueError):
@@ -31,7 +32,7 @@ class StepCall:
 
     def __call__(self, weights: dict[str, Tensor], x: Sequence[Tensor], state: Sequence[Tensor]) -> tuple[Any, Any]:
         arguments = pytree.tree_unflatten(x, self.input_spec), pytree.tree_unflatten(state, self.state_spec)
-        y, new_state = check_result(torch.func.functional_call(self.step, weights, arguments), arguments[1])
+        y, new_state = check_result(call_with(self.step, weights, arguments), arguments[1])
         return y, pytree.tree_leaves(new_state)
 
 
@@ -72,7 +73,7 @@ def trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: Sequence
     except Exception as error:
         shapes = [list(tensor.shape) for tensor in arguments[len(call.weight_names) :]]
         raise StepError(
-            f"Recurrent: the step ({type(call.step).__name__}) cannot be traced on inputs and state of shapes {shapes}; "
+            f"Recurrent: the step ({type(call.step).__name__}) cannot be traced on arguments of shapes {shapes}; "
             f"it must fit them and not branch on tensor values or leave torch. Tracing: {first_line(error)}"
         ) from error
 
@@ -88,11 +89,13 @@ def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bo
         # The copies let the step work in place on its arguments; they are dropped from the graph below.
         y, state = call(weights, [t.clone() for t in x], [t.clone() for t in state])
         reassigned.update(name for name, t in zip(call.weight_names, given, strict=True) if weights[name] is not t)
-        return y, [*tensors_in(y), *(tensor.contiguous() for tensor in state)]
+        return y, [*tensors_in(y), *map(_laid_out_as, state, flat[first_state:])]
 
     # A state needs a gradient as soon as it takes up something that does, which may take several steps.
     while True:
-        fakes = [world.like(tensor, needed) for tensor, needed in zip(arguments, needs_grad, strict=True)]
+        fakes = [
+            world.like(tensor, needed, keep_layout=True) for tensor, needed in zip(arguments, needs_grad, strict=True)
+        ]
         with world.active():
             output, results = forward(fakes)
         new_state = results[len(results) - call.state_spec.num_leaves :]
@@ -121,7 +124,7 @@ def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bo
                 gradients[index] = gradient.contiguous() if gradient is not None and index >= first_state else gradient
         return [*results, *gradients]
 
-    fakes = [world.like(tensor, needed) for tensor, needed in zip(arguments, needs_grad, strict=True)]
+    fakes = [world.like(tensor, needed, keep_layout=True) for tensor, needed in zip(arguments, needs_grad, strict=True)]
     module = world.trace(forward_and_backward, [*fakes, *map(world.like, results)])
     placeholders = module.graph.find_nodes(op="placeholder")
     _check_weights(call, module, placeholders, reassigned)
@@ -130,6 +133,14 @@ def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bo
             copy.replace_all_uses_with(node)
             module.graph.erase_node(copy)
     return StepTrace(module, output, results)
+
+
+def _laid_out_as(tensor: Tensor, model: Tensor) -> Tensor:
+    """The same graph runs at every step, so the state must come back in the layout in which it went in."""
+    if model.is_contiguous():
+        return tensor.contiguous()
+    order = sorted(range(model.dim()), key=model.stride, reverse=True)
+    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(model.dim())])
 
 
 def _check_weights(call: StepCall, module: fx.GraphModule, inputs: list[fx.Node], reassigned: set[str]) -> None:

@@ -35,9 +35,13 @@ class FakeWorld:
         symbol = self.shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
         return self.shape_env.create_symintnode(symbol, hint=example, source=source)
 
-    def like(self, tensor: Tensor, requires_grad: bool = False) -> Tensor:
+    def like(self, tensor: Tensor, requires_grad: bool = False, keep_layout: bool = False) -> Tensor:
+        options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device, "requires_grad": requires_grad}
+        strides = dense_strides(tensor) if keep_layout else None
         with self.active():
-            return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device, requires_grad=requires_grad)
+            if strides is None:
+                return torch.empty(tensor.shape, **options)
+            return torch.empty_strided(tensor.shape, strides, **options)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -82,6 +86,14 @@ class FakeWorld:
         module.graph.eliminate_dead_code(lambda node: is_random(node) or node.is_impure())
         module.recompile()
         return module
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...] | None:
+    """The strides of a gapless copy with the same order of dimensions, or None if that is contiguous."""
+    if tensor.is_contiguous():
+        return None
+    copy = torch.empty_like(tensor, device="meta")
+    return None if copy.is_contiguous() else copy.stride()
 
 
 def _schema_of(node: fx.Node) -> Any:

@@ -14,8 +14,9 @@ from ._inference import SHAPES_ONLY, fixed_size
 from ._scan import Scan
 from ._step_graphs import StepGraphs
 from ._step_trace import StepCall, StepError, check_result, trace_step
-from ._tracing import TRACE_LOCK, autocast_state
+from ._tracing import TRACE_LOCK, autocast_state, dense_strides
 from ._variable import Variable
+from ._weights import weights_of
 
 _MAX_TRACES = 32
 _RUNNING: contextvars.ContextVar[tuple["Recurrent", ...]] = contextvars.ContextVar("running", default=())
@@ -108,10 +109,11 @@ class Recurrent(nn.Module):
         (sequences, input_spec), (states, state_spec) = pytree.tree_flatten(sequence), pytree.tree_flatten(state)
         length = len(sequences[0])
         with TRACE_LOCK:
-            weights = _tensors_of(self.step)
+            weights = weights_of(self.step)
             arguments = [*weights.values(), *sequences, *states]
             needs_grad = [torch.is_grad_enabled() and tensor.requires_grad for tensor in arguments]
-            one_step = [*weights.values(), *(s.new_empty(s.shape[1:]) for s in sequences), *states]
+            slices = [s[0] if length else s.new_empty(s.shape[1:]) for s in sequences]
+            one_step = [*weights.values(), *slices, *states]
             graphs = self._graphs_for(StepCall(self.step, [*weights], input_spec, state_spec), one_step, needs_grad)
         new_states = graphs.results[graphs.output_count :]
         if length > 1 and any(new.dtype != old.dtype for new, old in zip(new_states, states, strict=True)):
@@ -131,7 +133,7 @@ class Recurrent(nn.Module):
         return pytree.tree_map(lambda *ys: None if ys[0] is None else torch.cat(ys), *parts), state
 
     def _graphs_for(self, call: StepCall, arguments: Sequence[Tensor], needs_grad: Sequence[bool]) -> StepGraphs:
-        types = [(tensor.shape, tensor.dtype, tensor.device) for tensor in arguments]
+        types = [(tensor.shape, dense_strides(tensor), tensor.dtype, tensor.device) for tensor in arguments]
         signature = (*call.weight_names, call.input_spec, call.state_spec, *types, *needs_grad)
         signature += (autocast_state(arguments), self.compile_step)
         settings = _settings_of(self.step, self._counters)
@@ -203,16 +205,6 @@ def _is_transformed(tensors: Sequence[Tensor]) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )
-
-
-def _tensors_of(step: nn.Module) -> dict[str, Tensor]:
-    """Parameters, buffers and tensors kept as plain attributes."""
-    tensors: dict[str, Tensor] = dict([*step.named_parameters(), *step.named_buffers()])
-    for path, module in step.named_modules():
-        for name, value in vars(module).items():
-            if isinstance(value, Tensor):
-                tensors[f"{path}.{name}" if path else name] = value
-    return tensors
 
 
 def _settings_of(step: nn.Module, ignored: set[tuple[str, str]]) -> frozenset[tuple[tuple[str, str], Any]]:

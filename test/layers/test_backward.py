@@ -29,7 +29,7 @@ def network():
     torch.manual_seed(0)
     with L.Program() as program:
         image, label = L.data("image", [None, 2, None, None]), L.data("label", [None], dtype=torch.int64)
-        features = L.conv2d(image, 3, 3, stride=2, padding=1, act="tanh", name="conv").flatten(2).mean(2)
+        features = L.conv2d(image, 3, 3, padding=1, act="tanh", name="conv").flatten(2).mean(2)
         hidden = L.fc(features, 3, act="gelu", param_attr="shared", name="hidden")
         again = L.fc(hidden, 3, param_attr="shared", name="again")
         loss = L.mean(L.cross_entropy(L.fc([again * hidden, hidden], 4, act="softmax", name="head"), label))

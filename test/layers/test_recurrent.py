@@ -60,7 +60,7 @@ def outcome(run, step, *inputs, pick=lambda results: results):
 
 def assert_equals_loop(layer, *inputs, run=None, **options):
     expected = outcome(loop(layer.step, layer.reverse), layer.step, *inputs, **options)
-    assert_close(outcome(run or layer, layer.step, *inputs, **options), expected)
+    assert_close(outcome(layer if run is None else run, layer.step, *inputs, **options), expected)
 
 
 def gru_inputs(length=5, requires_grad=True):
@@ -127,6 +127,27 @@ def test_steps_of_every_kind(case):
     layer = L.Recurrent(step)
     for layer.recompute in (False, True):
         assert_equals_loop(layer, sequence, state)
+
+
+def test_dropout_draws_in_the_order_of_memory_as_in_the_loop():
+    def convolve(self, x, h):
+        h = self.dropout(self.conv(self.dropout(x)) + self.dropout(h))
+        return h, h
+
+    step = Step(convolve, conv=nn.Conv2d(3, 3, 3, padding=1), dropout=nn.Dropout()).to(
+        memory_format=torch.channels_last
+    )
+    layer, h = L.Recurrent(step.double()), torch.randn(2, 4, 4, 3).double().permute(0, 3, 1, 2).requires_grad_()
+    for length in (2, 3):
+        assert_equals_loop(layer, torch.randn(2, length, 4, 4, 3).double().permute(1, 0, 4, 2, 3).requires_grad_(), h)
+    assert len(layer._graphs) == 1
+
+
+def test_shared_submodules_and_weights():
+    a, b = nn.Linear(4, 4), nn.Linear(4, 4)
+    weight = b.weight = a.weight
+    assert_equals_loop(L.Recurrent(Step(lambda s, x, h: (x, s.a(s.b(s.c(h)))), a=a, b=b, c=a)), *gru_inputs())
+    assert a.weight is b.weight is weight
 
 
 def test_an_unused_output_does_not_poison_gradients():
