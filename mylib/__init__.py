@@ -1,8 +1,18 @@
 """Fast vision operators for PyTorch."""
 
-from mylib import ops
+import importlib
+from types import ModuleType
+
+from mylib import compat, onnx, ops
 from mylib._library import instruction_set
+from mylib.compat import accelerate
 
 __version__ = "0.1.0"
 
-__all__ = ["instruction_set", "ops"]
+__all__ = ["accelerate", "compat", "instruction_set", "onnx", "ops"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "layers":  # it loads torch's tracers, which those who only call operators need not wait for
+        return importlib.import_module("mylib.layers")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

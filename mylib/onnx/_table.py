@@ -1,0 +1,36 @@
+"""Which function gives the ONNX form of which operator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mylib import ops
+from mylib.onnx import _dense, _nms, _roi
+
+FIRST_OPSET = {"mylib::deform_conv2d": 19}
+
+_FORMS: dict[str, Callable[..., Any]] = {
+    "nms": _nms.nms,
+    "batched_nms": _nms.batched_nms,
+    "multiclass_nms": _nms.multiclass_nms,
+    "roi_align": _roi.roi_align,
+    "roi_pool": _roi.roi_pool,
+    "multiscale_roi_align": _roi.multiscale_roi_align,
+    "deform_conv2d": _dense.deform_conv2d,
+    "reduce_min": _dense.reduce_min,
+    "reduce_max": _dense.reduce_max,
+    "new_empty_tensor": _dense.new_empty_tensor,
+}
+
+
+def build_table() -> dict[Any, Callable[..., Any]]:
+    names = [name for name in ops.__all__ if hasattr(torch.ops.mylib, name)]
+    return {getattr(torch.ops.mylib, name).default: _FORMS.get(name) or _refusal(name) for name in names}
+
+
+def _refusal(name: str) -> Callable[..., Any]:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"mylib's {name} has no ONNX form. These operators have one: {', '.join(_FORMS)}")
+
+    return refuse

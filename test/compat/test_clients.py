@@ -1,0 +1,131 @@
+"""Whole models of other packages give the same results with the switch on."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers as hf
+from facenet_pytorch import MTCNN
+from skimage.data import astronaut
+from torch import nn
+from torch.testing import assert_close
+from torchvision.models import detection
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+
+import mylib
+from benchmarks.cases.models import calibrated, photo
+
+SMALL = {"num_classes": 5, "min_size": 128, "max_size": 128}
+FEW_BOXES = {"rpn_post_nms_top_n_test": 40, "box_detections_per_img": 8, "box_batch_size_per_image": 16}
+
+
+def backbone(**options):
+    return resnet_fpn_backbone(backbone_name="resnet18", weights=None, norm_layer=nn.BatchNorm2d, **options)
+
+
+DETECTORS = {
+    "Faster R-CNN": lambda: detection.FasterRCNN(backbone(), **SMALL, **FEW_BOXES),
+    "Mask R-CNN": lambda: detection.MaskRCNN(backbone(), **SMALL, **FEW_BOXES),
+    "RetinaNet": lambda: detection.RetinaNet(backbone(), **SMALL, score_thresh=0.0, topk_candidates=300),
+    "SSDlite": lambda: detection.ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=5),
+}
+
+
+@pytest.mark.parametrize("name", DETECTORS)
+@torch.no_grad()
+def test_torchvisions_detectors_find_the_same(name):
+    dtype = torch.float64 if name == "Mask R-CNN" else torch.float32  # its random mask head magnifies rounding
+    model, image = calibrated(DETECTORS[name](), 128).to(dtype), photo(128).to(dtype)
+    (expected,) = model(image)
+    with mylib.accelerate() as handle:
+        (got,) = model(image)
+    assert len(expected["boxes"]) > 4
+    assert handle.calls["torchvision.ops.batched_nms"]
+    assert bool(handle.calls["torchvision.ops.MultiScaleRoIAlign"]) == ("R-CNN" in name)
+    assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_mask_r_cnn_has_the_same_losses_and_gradients():
+    def train_step():
+        torch.manual_seed(1)
+        losses = model(list(photo(128).double()), [target])
+        return losses, torch.autograd.grad(sum(losses.values()), [p for p in model.parameters() if p.requires_grad])
+
+    # In float64, where rounding does not flip a ReLU.
+    model, masks = DETECTORS["Mask R-CNN"]().double(), torch.zeros(2, 128, 128, dtype=torch.uint8)
+    masks[0, 20:50, 45:70] = masks[1, 70:120, 20:80] = 1
+    boxes = torch.tensor([[40, 10, 75, 55], [10, 60, 90, 125]], dtype=torch.float64)
+    target = {"boxes": boxes, "labels": torch.tensor([1, 3]), "masks": masks}
+    expected = train_step()
+    with mylib.accelerate() as handle:
+        assert_close(train_step(), expected)
+    assert handle.calls["torchvision.ops.MultiScaleRoIAlign"] == 2
+    assert handle.calls["torchvision::roi_align"] == 1  # the mask targets
+
+
+def test_mtcnn_finds_the_same_face():
+    detector = MTCNN()
+    expected = detector.detect(astronaut(), landmarks=True)
+    with mylib.accelerate(check=True) as handle:
+        got = detector.detect(astronaut(), landmarks=True)
+    assert handle.calls["torchvision.ops.batched_nms"] > 2
+    assert not handle.differences
+    assert [part.tolist() for part in got] == [part.tolist() for part in expected]
+    left, top, right, bottom = got[0][0]
+    assert left < 225 < right < 300 and top < 120 < bottom < 200
+
+
+def transformer(family):
+    stages = {"embedding_size": 8, "hidden_sizes": [8, 16, 24, 32], "depths": [1] * 4, "out_indices": [2, 3, 4]}
+    sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "num_queries": 10, "decoder_layers": 2}
+    if family == "Deformable DETR":
+        config = hf.DeformableDetrConfig(backbone_config=hf.ResNetConfig(**stages), encoder_layers=1, **sizes)
+        model = hf.DeformableDetrForObjectDetection(config)
+    elif family == "RT-DETR":
+        sizes |= {"encoder_in_channels": [16, 24, 32], "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
+        model = hf.RTDetrForObjectDetection(hf.RTDetrConfig(backbone_config=hf.RTDetrResNetConfig(**stages), **sizes))
+    else:
+        resnet = hf.ResNetConfig(**{**stages, "out_indices": [1, 2, 3, 4]})
+        sizes = dict.fromkeys(["feature_size", "mask_feature_size", "hidden_dim", "dim_feedforward"], 32)
+        model = hf.Mask2FormerModel(
+            hf.Mask2FormerConfig(backbone_config=resnet, encoder_layers=1, decoder_layers=2, **sizes)
+        )
+    for name, parameter in model.named_parameters():
+        if "sampling_offsets" in name or "attention_weights" in name:  # they start at zero or at whole pixels
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def outputs_and_gradients(model):
+    result = model(pixel_values=photo(96))
+    output = result.last_hidden_state if "last_hidden_state" in result else result.pixel_decoder_last_hidden_state
+    offsets = [parameter for name, parameter in model.named_parameters() if "sampling_offsets" in name]
+    return output, torch.autograd.grad(output.sin().sum(), offsets)
+
+
+@pytest.mark.parametrize(("family", "layers"), [("Deformable DETR", 3), ("RT-DETR", 2), ("Mask2Former", 1)])
+def test_deformable_attention_of_transformers_models(family, layers):
+    model = transformer(family)
+    expected = outputs_and_gradients(model)
+    with mylib.accelerate(model, check=True) as handle:
+        got = outputs_and_gradients(model)
+    assert handle.calls == {"deformable attention": layers}
+    assert f"Differences (0 in {2 * layers} compared calls)" in handle.report()
+    for ours, theirs in zip((got[0], *got[1]), (expected[0], *expected[1]), strict=True):
+        assert_close(ours, theirs, rtol=0, atol=1e-3 * theirs.abs().max().item())
+    with mylib.accelerate() as other:
+        assert_close(outputs_and_gradients(model), expected, rtol=0, atol=0)
+    assert not other.calls
+
+
+def test_a_switched_model_can_be_copied_and_other_models_are_reported():
+    model = transformer("Deformable DETR")
+    with mylib.accelerate(model) as handle:
+        expected = outputs_and_gradients(model)
+        for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            assert_close(outputs_and_gradients(duplicate), expected)
+    assert handle.calls == {"deformable attention": 9}
+    assert "Linear has no deformable attention" in mylib.accelerate(nn.Linear(1, 1)).report()
+    own = type("OwnDeformableAttention", (nn.Module,), {})()
+    assert "OwnDeformableAttention: it samples in a way of its own" in mylib.accelerate(own).report()

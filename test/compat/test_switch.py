@@ -1,0 +1,267 @@
+"""`mylib.accelerate` on torchvision's operators, by every route."""
+
+import subprocess
+import sys
+import threading
+import warnings
+
+import pytest
+import torch
+import torchvision
+from torch.testing import assert_close
+from torchvision import ops as tv
+from torchvision.ops import batched_nms, nms
+
+import mylib
+from mylib.compat import DifferenceWarning, _kernels
+
+
+def random_boxes(count, side=40.0):
+    corners = side * torch.rand(count, 2)
+    return torch.cat([corners, corners + 2 + side * torch.rand(count, 2) / 2], 1)
+
+
+def detections(count=200):
+    return random_boxes(count), torch.rand(count), torch.randint(4, (count,))
+
+
+def pooling(function, *options, channels=12):
+    rois = torch.cat([torch.randint(2, (9, 1)), random_boxes(9)], 1)
+    return (lambda x: function(x, rois.to(x.dtype), (2, 3), 0.25, *options)), [torch.randn(2, channels, 17, 18)]
+
+
+def pyramid():
+    pooler, boxes = tv.MultiScaleRoIAlign(["a", "b", "c"], 3, 2, canonical_scale=32), [random_boxes(9, 60)] * 2
+    maps = [torch.randn(2, 4, 96 // stride, 96 // stride) for stride in (4, 8, 16)]
+    return (
+        lambda *x: pooler(dict(zip("abc", x, strict=True)), [b.to(x[0].dtype) for b in boxes], [(96, 96)] * 2)
+    ), maps
+
+
+def deform(out_channels=6, extras=True):
+    def run(x, offset, weight, bias=None, mask=None):
+        return tv.deform_conv2d(x, offset, weight, bias, (2, 1), (1, 0), (1, 2), mask)
+
+    shapes = [(2, 4, 7, 8), (2, 24, 4, 6), (out_channels, 2, 3, 2), (out_channels,), (2, 12, 4, 6)]
+    return run, [torch.randn(shape) for shape in shapes[: 5 if extras else 3]]
+
+
+CASES = {
+    "roi_align": lambda: pooling(tv.roi_align, 2, True),
+    "roi_align, one channel": lambda: pooling(tv.roi_align, channels=1),
+    "roi_pool": lambda: pooling(tv.roi_pool),
+    "ps_roi_align": lambda: pooling(tv.ps_roi_align, 2),
+    "ps_roi_pool": lambda: pooling(tv.ps_roi_pool),
+    "MultiScaleRoIAlign": pyramid,
+    "deform_conv2d": deform,
+    "deform_conv2d, plain": lambda: deform(2, extras=False),
+}
+
+
+def with_gradients(function, inputs):
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = function(*inputs).mul_(2)  # callers may work in place on the result
+    return output, *torch.autograd.grad(output, inputs, torch.arange(output.numel()).view_as(output).cos().to(output))
+
+
+def mylib_operators_in(function, *args):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*args)
+    return {event.name.removeprefix("mylib::") for event in profile.events() if event.name.startswith("mylib::")}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("case", CASES)
+def test_values_gradients_and_strides_are_torchvisions(case, layout):
+    function, inputs = CASES[case]()
+    inputs = [inputs[0].to(memory_format=layout).double(), *(tensor.double() for tensor in inputs[1:])]
+    expected = with_gradients(function, inputs)
+    with mylib.accelerate(check=True) as handle:
+        got = with_gradients(function, inputs)
+    assert_close(got, expected)
+    assert got[0].stride() == expected[0].stride()
+    assert any(name.endswith(case.split(",")[0]) for name in handle.calls)
+    assert "Differences (0 in 2 compared calls)" in handle.report()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_forward_and_backward_run_on_mylib_until_undone(case):
+    function, inputs = CASES[case]()
+    name = {"MultiScaleRoIAlign": "multiscale_roi_align"}.get(case, case.split(",")[0])
+    with mylib.accelerate():
+        assert f"_{name}_backward" in mylib_operators_in(with_gradients, function, inputs)
+    assert not mylib_operators_in(with_gradients, function, inputs)
+
+
+@pytest.mark.parametrize("case", ["roi_pool", "ps_roi_align", "ps_roi_pool"])
+def test_a_switched_forward_pass_fits_torchvisions_backward_pass(case):
+    function, (x,) = CASES[case]()
+    expected = torch.autograd.grad(function(x.requires_grad_()).sum(), x)
+    with mylib.accelerate():
+        loss = function(x).sum()
+    assert_close(torch.autograd.grad(loss, x), expected)
+
+
+@pytest.mark.parametrize("case", ["roi_align", "roi_pool", "MultiScaleRoIAlign", "deform_conv2d"])
+def test_autocast_keeps_float32_where_torchvision_does(case):
+    function, inputs = CASES[case]()
+    expected = function(*inputs)
+    with torch.autocast("cpu"), mylib.accelerate():
+        assert_close(function(*inputs), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_autocast_with_half_precision_features():
+    x, boxes, layer = torch.randn(1, 2, 9, 9).bfloat16(), [random_boxes(3)], tv.DeformConv2d(2, 2, 1)
+    with torch.autocast("cpu"):
+        expected = tv.roi_align(x, boxes, 2, 0.2), layer(x.float(), x.float()).bfloat16()
+        with mylib.accelerate():
+            got = tv.roi_align(x, boxes, 2, 0.2), layer(x, x)
+            got[1].sum().backward()
+    assert_close(got, expected)
+    assert layer.weight.grad.dtype == torch.float32
+
+
+@pytest.mark.parametrize("count", [0, 200, 1500])
+def test_names_bound_earlier(count):
+    boxes, scores, classes = detections(count)
+    boxes.requires_grad_()
+    expected = nms(boxes, scores, 0.4), batched_nms(boxes, scores, classes, iou_threshold=0.4)
+    handle = mylib.accelerate()
+    assert_close((nms(boxes, scores, 0.4), batched_nms(boxes, scores, classes, iou_threshold=0.4)), expected)
+    assert handle.calls == {"torchvision::nms": 1, "torchvision.ops.batched_nms": 1}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_runs_on_mylib_but_does_not_come_to_need_it():
+    def postprocess(boxes, scores, classes):
+        return batched_nms(boxes, scores, classes, 0.4)
+
+    inputs, earlier = detections(), torch.jit.script(nms)
+    expected = postprocess(*inputs)
+    with mylib.accelerate() as handle:
+        assert mylib_operators_in(earlier, *inputs[:2], 0.5) == {"nms"}
+        for later in (torch.jit.script(postprocess), torch.jit.trace(postprocess, inputs)):
+            assert_close(later(*inputs), expected)
+            assert mylib_operators_in(later, *inputs) == {"nms"}
+            assert "mylib" not in [node.kind().partition("::")[0] for node in later.inlined_graph.nodes()]
+        torch.jit.script(tv.MultiScaleRoIAlign(["a"], 3, 2))
+    assert "Python part of batched_nms" in handle.report()
+
+
+def test_compiled_code_is_switched():
+    (pool, maps), (boxes, scores, classes) = pyramid(), detections()
+
+    def head(*maps):
+        return pool(*maps), batched_nms(boxes, scores, classes, 0.4)
+
+    expected = head(*maps)
+    with mylib.accelerate():
+        compiled = torch.compile(head, backend="aot_eager", fullgraph=True)
+        assert_close(compiled(*maps), expected, rtol=1e-4, atol=1e-4)
+        assert mylib_operators_in(compiled, *maps) >= {"multiscale_roi_align", "batched_nms"}
+
+
+def test_the_pooler_keeps_torchvisions_scales_and_a_custom_mapper():
+    def pool(mapper=None):
+        pooler = tv.MultiScaleRoIAlign(["a", "b"], 2, 2, canonical_scale=8)
+        pooler(maps, boxes, [(12, 128)])
+        pooler.map_levels = mapper or pooler.map_levels
+        return pooler(maps, boxes, [(12, 128)])
+
+    maps, boxes = {"a": torch.randn(1, 2, 8, 32), "b": torch.randn(1, 2, 4, 16)}, [random_boxes(9, 8)]
+    mappers = [None, tv.poolers.LevelMapper(1, 2, 8, 1, eps=0.5), lambda boxes: torch.arange(9) % 2]
+    expected = list(map(pool, mappers))
+    mylib.accelerate()
+    assert_close(list(map(pool, mappers)), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_quantised_and_meta_tensors_stay_with_torchvision():
+    boxes, scores, _ = detections()
+    quantised = [torch.quantize_per_tensor(t, scale, 0, torch.quint8) for t, scale in ((boxes, 0.5), (scores, 0.01))]
+    expected, handle = nms(*quantised, 0.5), mylib.accelerate()
+    assert_close(nms(*quantised, 0.5), expected)
+    assert tv.roi_align(torch.empty(1, 2, 4, 4, device="meta"), [boxes.to("meta")], 3).shape == (200, 2, 3, 3)
+    assert not handle.calls
+
+
+def test_cuda_is_switched_only_on_request(device):
+    boxes, scores, _ = (tensor.to(device) for tensor in detections())
+    for cuda in (False, True):
+        with mylib.accelerate(cuda=cuda) as handle:
+            nms(boxes, scores, 0.5)
+        assert bool(handle.calls) == (cuda or device == "cpu")
+        assert ("pass cuda=True" in handle.report()) != cuda
+
+
+def test_it_lasts_until_every_handle_lets_go():
+    inputs, vanilla = (*detections(), 0.5), tv.boxes._batched_nms_vanilla
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        first = mylib.accelerate()
+    assert not caught
+    with mylib.accelerate() as second:
+        second.undo()
+    thread = threading.Thread(target=batched_nms, args=inputs)
+    thread.start()
+    thread.join()
+    assert (sum(first.calls.values()), sum(second.calls.values())) == (1, 0)
+    first.undo()
+    assert not mylib_operators_in(batched_nms, *inputs)
+    assert tv.boxes._batched_nms_vanilla is vanilla
+
+
+@pytest.mark.subprocess
+def test_a_dropped_handle_before_torchvision_is_imported():
+    script = """
+import gc, sys, torch, mylib
+assert "torchvision" not in sys.modules
+mylib.accelerate()
+gc.collect()
+from torchvision.ops import nms
+assert nms(torch.ones(2, 4).bfloat16(), torch.ones(2), 0.5).tolist() == [0, 1]  # torchvision refuses these types
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_check_reports_a_true_difference():
+    boxes, classes = torch.tensor([[-11.0, -11, -1, -1], [0, 0, 10, 10]]), torch.tensor([1, 0])
+    with mylib.accelerate(check=True) as handle, pytest.warns(DifferenceWarning, match="batched_nms"):
+        assert batched_nms(boxes, torch.tensor([0.9, 0.8]), classes, 0.5).tolist() == [0, 1]
+    assert [difference.detail for difference in handle.differences] == ["shape [2] where the original gives [1]"]
+    assert str(handle.differences[0]) in handle.report()
+
+
+@pytest.mark.parametrize("name", ["roi_align", "_roi_align_backward"])
+def test_check_catches_a_wrong_kernel(monkeypatch, name):
+    kernel = _kernels.KERNELS[name]
+    monkeypatch.setitem(_kernels.KERNELS, name, kernel._replace(run=lambda *args: kernel.run(*args) * 1.001))
+    with mylib.accelerate(check=True) as handle, pytest.warns(DifferenceWarning, match="values differ"):
+        with_gradients(*CASES["roi_align"]())
+    assert [difference.function for difference in handle.differences] == [f"torchvision::{name}"]
+
+
+def test_check_spares_torchvision_what_would_crash_it():
+    with mylib.accelerate(check=True) as handle:
+        assert tv.roi_align(torch.ones(1, 1, 4, 4), [torch.tensor([[0, 0, torch.nan, 2]])], 2).isnan().all()
+    assert "may crash the original: 1 calls" in handle.report()
+
+
+def test_what_a_version_lacks_is_reported_and_the_rest_works(monkeypatch):
+    vanilla = tv.boxes._batched_nms_vanilla
+    monkeypatch.setattr(tv.boxes, "_batched_nms_coordinate_trick", lambda boxes, scores, classes, threshold: None)
+    monkeypatch.delattr(tv.poolers, "_multiscale_roi_align")
+    monkeypatch.setitem(_kernels.KERNELS, "roi_pool", _kernels.Kernel(print, "TT"))
+    monkeypatch.setitem(_kernels.KERNELS, "absent", _kernels.Kernel(print, "T"))
+    unreached = mylib.accelerate().report().partition("Out of reach")[2]
+    for line in ("batched_nms: this version takes", "RoIAlign: this version lacks", "another schema", "absent on cpu"):
+        assert line in unreached
+    assert tv.boxes._batched_nms_vanilla is vanilla
+    assert mylib_operators_in(torchvision.ops.nms, *detections()[:2], 0.5) == {"nms"}
+
+
+def test_without_torchvision_the_report_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchvision.ops", None)
+    assert "torchvision: it cannot be imported" in mylib.accelerate().report()
+    with pytest.raises(TypeError, match=r"must be an nn\.Module or None, got bool"):
+        mylib.accelerate(True)
