@@ -33,8 +33,8 @@ def declare_tracker() -> nn.Module:
     with L.Program() as tracker:
         video = L.data("video", [None, None, 3, FRAME, FRAME])
         start = L.data("start", [None, 2])
-        rows, columns = (torch.exp(-(((CELLS - start[:, axis, None]) / 4) ** 2)) for axis in (0, 1))
-        first_state = L.conv2d(rows[:, None, :, None] * columns[:, None, None, :], HIDDEN, 1, act="tanh")
+        rows, columns = ((-((start[:, axis, None] - CELLS) ** 2) / 16).exp() for axis in (0, 1))
+        first_state = L.conv2d(columns[:, None, None, :].mul(rows[:, None, :, None]), HIDDEN, 1, act="tanh")
         changes = video.diff(dim=0, prepend=video[:1]).abs()
         track, _ = L.recurrent(step.module(position, new_state), changes, first_state)
     return tracker.module(track)

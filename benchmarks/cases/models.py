@@ -55,7 +55,8 @@ def mtcnn() -> Case:
 def deformable_detr() -> Case:
     import transformers
 
-    config = transformers.DeformableDetrConfig(backbone_config=transformers.ResNetConfig(out_indices=[2, 3, 4]))
+    resnet50 = transformers.ResNetConfig.from_dict({"out_indices": [2, 3, 4]})
+    config = transformers.DeformableDetrConfig(backbone_config=resnet50)
     model, image = transformers.DeformableDetrForObjectDetection(config).eval(), photo(640)
     return with_and_without(lambda: model(pixel_values=image).logits, model)
 
@@ -67,8 +68,8 @@ def rt_detr() -> Case:
     return with_and_without(lambda: model(pixel_values=image).logits, model)
 
 
-# Random weights score every class alike, so a threshold of 0 would make NMS look more important than it is.
-_MODELS = {
+# Random weights give every class about the same score. These thresholds lie just above it, so that some boxes pass.
+_MODELS: dict[str, Callable[[], Case]] = {
     "faster-r-cnn-resnet50": partial(torchvision_detector, "fasterrcnn_resnet50_fpn", box_score_thresh=0.015),
     "faster-r-cnn-mobilenet": partial(
         torchvision_detector, "fasterrcnn_mobilenet_v3_large_fpn", box_score_thresh=0.015

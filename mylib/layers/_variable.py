@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -12,10 +12,15 @@ from torch.utils._pytree import tree_leaves
 from ._inference import Inference, fixed_size
 from ._tracing import first_line
 
+if TYPE_CHECKING:
+    _Proxy = Any  # lets a variable pass for a tensor
+else:
+    _Proxy = fx.Proxy
+
 _RESERVED = frozenset(dir(fx.GraphModule(nn.Module(), fx.Graph())))
 
 
-class Variable(fx.Proxy):
+class Variable(_Proxy):
     """A tensor of a program: it has a shape and a dtype but no data, and takes torch functions and arithmetic.
 
     In ``shape``, a size that depends on the data prints as None and equals None; it can still be passed to
@@ -53,7 +58,7 @@ class Variable(fx.Proxy):
         return length
 
     def __iter__(self) -> Iterator["Variable"]:
-        return (self[index] for index in range(len(self)))  # type: ignore[index]
+        return (self[index] for index in range(len(self)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise TypeError(f"{self!r} cannot be changed in place; use torch.where or masked_fill")

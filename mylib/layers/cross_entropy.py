@@ -1,7 +1,5 @@
 """The classification loss."""
 
-from typing import Any
-
 import torch
 from torch.nn import functional as F
 
@@ -34,5 +32,5 @@ def cross_entropy(
             )
         logits = input.node.meta.get("logits", input).movedim(dim, 1)
         logits.node.meta["stands_in_for"] = input.node  # so that no_grad on a softmax stops this path too
-        target: Any = label.movedim(dim, 1) if is_soft else label
+        target = label.movedim(dim, 1) if is_soft else label
         return helper.finish(F.cross_entropy(logits, target, ignore_index=ignore_index, reduction="none"))
