@@ -203,9 +203,11 @@ __global__ void __launch_bounds__(kTile) settle_chunk(Selection<Shape> s, int64_
   }
 }
 
-// The rotated IoU is too much work for one block, however short the output.
+// Whether one block a list will do. The rotated IoU is too much work for it, and so is a long list whose output never
+// fills. A list of pairs of box and class only looks long: a score threshold leaves few of them.
 bool is_short_output(const NmsLists& lists) {
-  return lists.kind != ShapeKind::kRotatedBox && lists.max_output <= kLongestShortOutput;
+  const bool long_list = lists.classes == 1 && lists.length > 4 * kChunk;
+  return lists.kind != ShapeKind::kRotatedBox && lists.max_output <= kLongestShortOutput / (long_list ? 8 : 1);
 }
 
 template <typename Shape>

@@ -38,6 +38,11 @@ def test_short_output_that_never_fills(order):
     assert len(assert_as_on_the_cpu(ops.nms, boxes, scores, 0.4, 500, order=order)) < 500
 
 
+def test_long_list_whose_output_fills_in_the_first_chunk():
+    draw = Draw(0)
+    assert len(assert_as_on_the_cpu(ops.nms, SCENES["spread"](draw, 9000), draw.normal(9000), 0.5, 200)) == 200
+
+
 def test_three_chunks():
     draw = Draw(0)
     assert_as_on_the_cpu(ops.nms, SCENES["lattice"](draw, 4200).float(), draw.normal(4200).float(), 0.2)
