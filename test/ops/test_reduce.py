@@ -62,6 +62,7 @@ def test_every_short_length_along_and_across_memory(dtype, device):
         values = random_values(67 * length, dtype, length).to(device)
         check_against_reference(values.view(67, length), 1, False, largest=True)
         check_against_reference(values.view(67, length), 0, False, largest=False)
+        check_against_reference(values.view(length, 67), 0, False, largest=length % 2 == 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int8], ids=str)

@@ -66,12 +66,16 @@ C10_ALWAYS_INLINE void with_cheapest_order(Ranking<Key> ranking, Body body) {
   body(IntegerRanking<Key>{ranking.flip});
 }
 
+// For a run of at most `kSteps`. Past its end the last step repeats, which changes no maximum.
 template <int kSteps, typename Order, typename Key>
 void reduce_planes(Order order, ReduceBlock block, const Key* input, Key* __restrict result) {
-  const int64_t stride = block.run.stride.input;
+  const Key* planes[kSteps];
+  for (int step = 0; step < kSteps; ++step) {
+    planes[step] = input + smaller<int64_t>(step, block.run.size - 1) * block.run.stride.input;
+  }
   for (int64_t lane = 0; lane < block.lanes.size; ++lane) {
-    Key key = order.key(input[lane]);
-    for (int step = 1; step < kSteps; ++step) key = larger(key, order.key(input[step * stride + lane]));
+    Key key = order.key(planes[0][lane]);
+    for (int step = 1; step < kSteps; ++step) key = larger(key, order.key(planes[step][lane]));
     result[lane] = order.bits(key);
   }
 }
@@ -190,13 +194,15 @@ template <Isa isa, typename Key>
 bool ReduceKernels<isa, Key>::try_one_pass(Ranking<Key> ranking, const ReduceBlock& block, const Key* input,
                                            Key* result) {
   if (block.lanes.stride.result != 1) return false;
-  if (block.lanes.stride.input != 1 || block.run.size < 2 || block.run.size > 4) {
+  if (block.lanes.stride.input != 1 || block.run.size > 8) {
     return try_short_runs(ranking, block, input, result, /*writes_values=*/true);
   }
   with_cheapest_order(ranking, [&](auto order) {
-    if (block.run.size == 2) return reduce_planes<2>(order, block, input, result);
+    if (block.run.size <= 2) return reduce_planes<2>(order, block, input, result);
     if (block.run.size == 3) return reduce_planes<3>(order, block, input, result);
-    reduce_planes<4>(order, block, input, result);
+    if (block.run.size == 4) return reduce_planes<4>(order, block, input, result);
+    if (block.run.size <= 6) return reduce_planes<6>(order, block, input, result);
+    reduce_planes<8>(order, block, input, result);
   });
   return true;
 }
