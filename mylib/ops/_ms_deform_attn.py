@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_map
 
 from mylib.ops._batching import batch_first, map_by_loop
@@ -38,11 +39,12 @@ def ms_deform_attn(
 
 @torch.fx.wrap
 def _shapes_as_tensor(shapes: Tensor | list[tuple[int, int]], value: Tensor) -> Tensor:
-    # Shapes on the CPU reach a GPU kernel with no copy to wait for. Tracing wants all arguments on one device.
-    device = value.device if torch.compiler.is_compiling() else torch.device("cpu")
-    if isinstance(shapes, Tensor):
-        return shapes.to(device) if shapes.is_cpu else shapes
-    return torch.tensor([list(shape) for shape in shapes], device=device)
+    # Shapes on the CPU reach a GPU kernel with no copy to wait for, but tracing wants all arguments on one device.
+    table = shapes if isinstance(shapes, Tensor) else torch.tensor([list(shape) for shape in shapes], device="cpu")
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a plain test)
+        if table.is_cpu and (torch.compiler.is_compiling() or isinstance(value, FakeTensor)):
+            table = table.to(value.device)
+    return table
 
 
 def _vmap(op: Any, shapes_at: int, info: Any, in_dims: tuple[Any, ...], *args: Tensor) -> tuple[Any, Any]:

@@ -167,6 +167,12 @@ def test_a_list_of_symbolic_shapes_compiles_and_exports_once(device):
         assert_identical((compiled(*other), exported(*other)), 2 * (Attend()(*other),))
 
 
+def test_a_list_of_shapes_beside_fake_tensors_of_another_device():
+    with torch._subclasses.FakeTensorMode():
+        value, locations = torch.empty(1, 6, 2, 8, device="meta"), torch.empty(1, 3, 2, 1, 4, 2, device="meta")
+        assert ms_deform_attn(value, [(2, 3)], locations, locations[..., 0]).shape == (1, 3, 16)
+
+
 def test_vmap_over_the_shapes():
     value, _, locations, weights = problem([(2, 6)]).values()
     shapes = torch.tensor([[[2, 6]], [[4, 3]]])
