@@ -1,6 +1,8 @@
 // The forward: a task takes a strip of pixels through every chunk of channels, and writes its outputs once.
 #include <torch/library.h>
 
+#include <vector>
+
 #include "cpu/deform_tiles.h"
 #include "cpu/parallel.h"
 #include "cpu/tensors.h"
@@ -16,37 +18,41 @@ at::Tensor dense(const at::Tensor& parameter) {
 }
 
 // A strip of several tiles finds a chunk's input and weights still in cache. An output's value does not depend on its
-// strip, so strips may shrink until every thread has as many, and enough to even out.
+// strip, so strips shrink towards the end, for the threads to finish together. The first is the longest.
 template <typename T>
-int64_t strip_pixels_of(const DeformPlan<T>& plan) {
-  constexpr int64_t kSumBytes = 192 << 10, kMostTiles = 8, kStripsPerThread = 8;
-  const int64_t pixels = plan.all_pixels().count, threads = plan.threaded ? thread_count() : 1;
-  const int64_t fitting = kSumBytes / (plan.shape.filters * plan.tile_pixels * sizeof(T));
-  const int64_t spare = pixels / (plan.tile_pixels * threads * kStripsPerThread);
-  const int64_t most = std::clamp<int64_t>(std::min(fitting, spare), 1, kMostTiles) * plan.tile_pixels;
-  const int64_t strips = round_up(ceil_div(pixels, most), threads);
-  return round_up(ceil_div(pixels, strips), most > plan.tile_pixels ? plan.panel_width : plan.lanes);
+std::vector<Span> cut_into_strips(const DeformPlan<T>& plan) {
+  constexpr int64_t kSumBytes = 192 << 10, kMostTiles = 8;
+  const int64_t pixels = plan.all_pixels().count, threads = plan.threaded ? thread_count() : 1, tile = plan.tile_pixels;
+  const int64_t most_tiles = std::clamp<int64_t>(kSumBytes / (plan.shape.filters * tile * sizeof(T)), 1, kMostTiles);
+  const int64_t least =
+      std::min(tile, round_up(ceil_div(pixels, round_up(ceil_div(pixels, tile), threads)), plan.lanes));
+  std::vector<Span> strips;
+  for (int64_t first = 0; first < pixels; first = strips.back().end()) {
+    const int64_t tiles = std::min(most_tiles, (pixels - first) / (2 * threads * tile));
+    strips.push_back({first, std::min(std::max(tiles * tile, least), pixels - first)});
+  }
+  return strips;
 }
 
 template <typename T>
 void convolve(const deform::Arguments& arguments, const at::Tensor& output) {
-  const DeformPlan<T> plan(deform::shape_of(arguments), kMaxChunkChannels);
+  const auto plan = DeformPlan<T>::for_columns(deform::shape_of(arguments));
   const deform::Shape& shape = plan.shape;
   const ChunkedInput<T> input(plan, arguments.input);
   const at::Tensor dense_weight = dense<T>(arguments.weight), dense_bias = dense<T>(arguments.bias);
   const Rows<const T> weight{dense_weight.const_data_ptr<T>(), shape.group_channels() * shape.taps()};
   const T* bias = dense_bias.defined() ? dense_bias.const_data_ptr<T>() : nullptr;
   const PixelTensor<T> result(plan, output);
-  const int64_t strip_pixels = strip_pixels_of(plan);
+  const std::vector<Span> strips = cut_into_strips(plan);
 
   const auto work = [&](TaskQueue& tasks) {
     TileLoader<T> loader(plan, arguments);
     const Tile<T> columns(plan.chunk_channels * shape.taps(), plan.tile_pixels);
-    const Tile<T> sums(shape.filters, spread_pitch(strip_pixels));
+    const Tile<T> sums(shape.filters, spread_pitch(strips[0].count));
     for (int64_t task; tasks.next(task);) {
-      const Span strip = piece(plan.all_pixels(), strip_pixels, task);
+      const Span strip = strips[task];
       for (int64_t filter = 0; filter < shape.filters; ++filter) {
-        plan.fill(sums.rows()[filter], strip_pixels, bias ? bias[filter] : T(0));
+        plan.fill(sums.rows()[filter], round_up(strip.count, plan.lanes), bias ? bias[filter] : T(0));
       }
       for (int64_t chunk = 0; chunk < plan.chunk_count(); ++chunk) {
         const Span channels = plan.channels_of(chunk);
@@ -63,7 +69,46 @@ void convolve(const deform::Arguments& arguments, const at::Tensor& output) {
       result.write_planes(sums.rows(), {0, shape.filters}, strip);
     }
   };
-  parallel_workers(ceil_div(plan.all_pixels().count, strip_pixels), work, plan.threaded);
+  parallel_workers(strips.size(), work, plan.threaded);
+}
+
+// With one filter for each channel, and vectors of channels that share offsets, samples are summed without columns.
+bool is_depthwise(const deform::Shape& shape) {
+  return shape.groups == shape.channels && shape.filters == shape.channels &&
+         shape.offset_group_channels() > kNarrowChunk;
+}
+
+// A task takes one chunk through a strip of tiles.
+template <typename T>
+void convolve_depthwise(const deform::Arguments& arguments, const at::Tensor& output) {
+  constexpr int64_t kTilePixels = 32, kStripPixels = 4 * kTilePixels;
+  const DeformPlan<T> plan(deform::shape_of(arguments), kMaxChunkChannels, kTilePixels);
+  const int64_t taps = plan.shape.taps(), pitch = round_up(plan.chunk_channels, plan.lanes);
+  const ChunkedInput<T> input(plan, arguments.input);
+  const at::Tensor weight = arguments.weight.contiguous(), bias = dense<T>(arguments.bias);
+  const PixelTensor<T> result(plan, output);
+  const int64_t strips = ceil_div(plan.all_pixels().count, kStripPixels);
+
+  const auto work = [&](TaskQueue& tasks) {
+    TileLoader<T> loader(plan, arguments);
+    const Tile<T> weights(taps, pitch), sums(plan.tile_pixels, pitch);
+    plan.fill(weights.rows().data, taps * pitch, T(0));
+    for (int64_t task; tasks.next(task);) {
+      const int64_t chunk = task / strips;
+      const Span channels = plan.channels_of(chunk), strip = piece(plan.all_pixels(), kStripPixels, task % strips);
+      plan.read(weights.rows(), transposed_block(weight, channels.first, 0), taps, channels.count);
+      T start[kMaxChunkChannels] = {};
+      if (bias.defined()) std::copy_n(bias.const_data_ptr<T>() + channels.first, channels.count, start);
+      for (int64_t tile = 0; tile * plan.tile_pixels < strip.count; ++tile) {
+        const Span pixels = piece(strip, plan.tile_pixels, tile);
+        const TileSamples<T> samples = loader.load(pixels, plan.offset_group_of(chunk));
+        plan.read(sums.rows(), {start, c10::CppTypeToScalarType<T>::value, 0, 1}, samples.pixels, pitch);
+        plan.convolve_depthwise(plan.shape, samples, input.map(channels), weights.rows(), sums.rows());
+        result.write_pixels(sums.rows(), channels, pixels);
+      }
+    }
+  };
+  parallel_workers(plan.chunk_count() * strips, work, plan.threaded);
 }
 
 at::Tensor deform_conv2d(const at::Tensor& input, const at::Tensor& offset, const at::Tensor& weight,
@@ -75,7 +120,13 @@ at::Tensor deform_conv2d(const at::Tensor& input, const at::Tensor& offset, cons
   const deform::Arguments arguments = deform::promoted(given);
   const at::ScalarType dtype = arguments.input.scalar_type();
   const at::Tensor output = empty_output(C10_AS_INTARRAYREF_SLOW(spec.sizes), dtype, spec.format);
-  if (output.numel() > 0) with_compute_type(dtype, [&](auto t) { convolve<decltype(t)>(arguments, output); });
+  if (output.numel() > 0) {
+    with_compute_type(dtype, [&](auto zero) {
+      using T = decltype(zero);
+      is_depthwise(deform::shape_of(arguments)) ? convolve_depthwise<T>(arguments, output)
+                                                : convolve<T>(arguments, output);
+    });
+  }
   return dtype == spec.dtype ? output : output.to(spec.dtype);
 }
 

@@ -57,13 +57,6 @@ class SumTarget {
   at::Tensor result_, sums_;
 };
 
-// Part of a contiguous weight or its gradient, transposed: a row for each channel and tap, a column for each filter.
-StoredMatrix transposed_block(const at::Tensor& weight, int64_t first_filter, int64_t first_column) {
-  const int64_t pitch = weight.numel() / weight.size(0);
-  char* data = static_cast<char*>(const_cast<void*>(weight.const_data_ptr()));
-  return {data + (first_filter * pitch + first_column) * weight.element_size(), weight.scalar_type(), 1, pitch};
-}
-
 // A tile of the gradient of offset or mask, which the chunks of an offset group add to in turn.
 template <typename T>
 class RunningSum {
@@ -255,7 +248,7 @@ void backward(const at::Tensor& grad_output, const Arguments& arguments, const G
   const deform::Shape shape = deform::shape_of(arguments);
   // Chunks are the tasks here, so a small batch of few channels takes narrow ones.
   const int64_t share = shape.images * shape.channels / kEnoughTasks;
-  const DeformPlan<T> plan(shape, std::clamp<int64_t>(share - share % 16, 16, kMaxChunkChannels));
+  const auto plan = DeformPlan<T>::for_columns(shape, std::clamp<int64_t>(share - share % 16, 16, kMaxChunkChannels));
   const PixelTensor<T> grad(plan, grad_output);
 
   const bool positions = results[deform::kOffset].defined() || results[deform::kMask].defined();

@@ -28,21 +28,26 @@ DeformKernels<T>::DeformKernels() {
     multiply = M::multiply;
     add_row_products = M::add_row_products;
     sample = S::sample;
+    convolve_depthwise = S::convolve_depthwise;
     backpropagate = S::backpropagate;
   });
 }
 
 template <typename T>
-DeformPlan<T>::DeformPlan(const deform::Shape& shape, int64_t most_chunk_channels) : shape(shape) {
+DeformPlan<T> DeformPlan<T>::for_columns(const deform::Shape& shape, int64_t most_chunk_channels) {
   const int64_t lines = std::max<int64_t>(1, kChunkRows / shape.taps() / kChannelsPerLine);
-  chunk_channels = std::min({lines * kChannelsPerLine, most_chunk_channels, shape.offset_group_channels()});
+  const int64_t channels = std::min({lines * kChannelsPerLine, most_chunk_channels, shape.offset_group_channels()});
+  const int64_t panel = DeformKernels<T>().panel_width, fitting = kColumnBytes / (channels * shape.taps() * sizeof(T));
+  const int64_t panels = std::min(fitting, panel < 32 ? 96 : kMaxTilePixels) / panel;
+  return {shape, channels, std::max<int64_t>(1, panels) * panel};
+}
+
+template <typename T>
+DeformPlan<T>::DeformPlan(const deform::Shape& shape, int64_t most_chunk_channels, int64_t most_tile_pixels)
+    : shape(shape) {
+  chunk_channels = std::min(most_chunk_channels, shape.offset_group_channels());
   chunks_per_offset_group = ceil_div(shape.offset_group_channels(), chunk_channels);
-
-  const int64_t fitting = kColumnBytes / (chunk_channels * shape.taps() * sizeof(T));
-  const int64_t most = this->panel_width < 32 ? 96 : kMaxTilePixels;
-  tile_pixels = std::max<int64_t>(1, std::min(fitting, most) / this->panel_width) * this->panel_width;
-  tile_pixels = std::min(tile_pixels, round_up(all_pixels().count, this->lanes));
-
+  tile_pixels = std::min(most_tile_pixels, round_up(all_pixels().count, this->lanes));
   const double samples = static_cast<double>(all_pixels().count) * shape.channels * shape.taps();
   threaded = samples * (shape.group_filters() + 32) > kThreadedWork;
 }
@@ -111,6 +116,18 @@ void PixelTensor<T>::write_planes(Rows<const T> source, Span channels, Span pixe
 }
 
 template <typename T>
+Rows<const T> PixelTensor<T>::view_planes(Rows<T> spare, Span channels, Span pixels) const {
+  const bool one_run = pixels.first % run_length_ + pixels.count <= run_length_;
+  if (dtype_ != c10::CppTypeToScalarType<T>::value || pixel_stride_ != 1 || !one_run || pixels.count % kernels_.lanes) {
+    read_planes(spare, channels, pixels);
+    return spare;
+  }
+  Rows<const T> planes{nullptr, channel_stride_};
+  for_each_run(channels.first, pixels, [&](void* data, Span) { planes.data = static_cast<const T*>(data); });
+  return planes;
+}
+
+template <typename T>
 void PixelTensor<T>::read_pixels(Rows<T> target, Span channels, Span pixels) const {
   for_each_run(channels.first, pixels, [&](void* data, Span run) {
     kernels_.read(target.from(run.first), {data, dtype_, pixel_stride_, channel_stride_}, run.count, channels.count);
@@ -166,7 +183,7 @@ TileLoader<T>::TileLoader(const DeformPlan<T>& plan, const deform::Arguments& ar
 
 template <typename T>
 void TileLoader<T>::find_origins(Span pixels) {
-  const deform::Shape& shape = plan_.shape;
+  const deform::Shape shape = plan_.shape;  // a copy, which the stores below cannot alias
   int64_t image = pixels.first / shape.output_area();
   int64_t y = pixels.first % shape.output_area() / shape.x.output, x = pixels.first % shape.x.output;
   for (int64_t i = 0; i < pixels.count; ++i) {
@@ -190,13 +207,12 @@ TileSamples<T> TileLoader<T>::load(Span pixels, int64_t offset_group) {
   if (pixels.first != first_pixel_) find_origins(pixels);
   if (pixels.first != first_pixel_ || offset_group != offset_group_) {
     const int64_t taps = plan_.shape.taps();
-    offset_.read_planes(offset_tile_.rows(), {offset_group * 2 * taps, 2 * taps}, pixels);
-    if (mask_.defined()) mask_.read_planes(mask_tile_.rows(), {offset_group * taps, taps}, pixels);
+    offset_rows_ = offset_.view_planes(offset_tile_.rows(), {offset_group * 2 * taps, 2 * taps}, pixels);
+    if (mask_.defined()) mask_rows_ = mask_.view_planes(mask_tile_.rows(), {offset_group * taps, taps}, pixels);
   }
   first_pixel_ = pixels.first;
   offset_group_ = offset_group;
-  const Rows<T> mask = mask_.defined() ? mask_tile_.rows() : Rows<T>{};
-  return {round_up(pixels.count, plan_.lanes), origin_y_, origin_x_, image_, offset_tile_.rows(), mask};
+  return {round_up(pixels.count, plan_.lanes), origin_y_, origin_x_, image_, offset_rows_, mask_rows_};
 }
 
 template struct DeformKernels<float>;

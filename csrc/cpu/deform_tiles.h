@@ -41,13 +41,18 @@ struct DeformKernels {
   decltype(&Matrix::multiply) multiply;
   decltype(&Matrix::add_row_products) add_row_products;
   decltype(&Sampling::sample) sample;
+  decltype(&Sampling::convolve_depthwise) convolve_depthwise;
   decltype(&Sampling::backpropagate) backpropagate;
 };
 
 // How a call is cut up. All of it follows from the shape and the instruction set, so sums do too.
 template <typename T>
 struct DeformPlan : DeformKernels<T> {
-  DeformPlan(const deform::Shape& shape, int64_t most_chunk_channels);
+  // Chunks and tiles are as large as asked, or as the shape allows.
+  DeformPlan(const deform::Shape& shape, int64_t most_chunk_channels, int64_t most_tile_pixels);
+
+  // A plan whose columns fit the cache.
+  static DeformPlan for_columns(const deform::Shape& shape, int64_t most_chunk_channels = kMaxChunkChannels);
 
   Span all_pixels() const { return {0, shape.images * shape.output_area()}; }
   int64_t chunk_count() const { return shape.offset_groups * chunks_per_offset_group; }
@@ -81,6 +86,13 @@ inline int64_t spread_pitch(int64_t count) {
   return round_up<int64_t>(count, 16) | 16;
 }
 
+// Part of a contiguous weight or its gradient, transposed: a row for each channel and tap, a column for each filter.
+inline StoredMatrix transposed_block(const at::Tensor& weight, int64_t first_filter, int64_t first_column) {
+  const int64_t pitch = weight.numel() / weight.size(0);
+  char* data = static_cast<char*>(const_cast<void*>(weight.const_data_ptr()));
+  return {data + (first_filter * pitch + first_column) * weight.element_size(), weight.scalar_type(), 1, pitch};
+}
+
 // A scratch matrix.
 template <typename T>
 class Tile {
@@ -106,6 +118,9 @@ class PixelTensor {
   // Planes have a row for each channel. Reading pads each row with zeros to whole vectors.
   void read_planes(Rows<T> target, Span channels, Span pixels) const;
   void write_planes(Rows<const T> source, Span channels, Span pixels) const;
+
+  // The planes inside the tensor, if they are whole vectors of adjacent T. Otherwise they are read into `spare`.
+  Rows<const T> view_planes(Rows<T> spare, Span channels, Span pixels) const;
 
   // These have a row for each pixel.
   void read_pixels(Rows<T> target, Span channels, Span pixels) const;
@@ -154,6 +169,7 @@ class TileLoader {
   Tile<T> offset_tile_, mask_tile_;
   alignas(64) T origin_y_[kMaxTilePixels], origin_x_[kMaxTilePixels];
   int64_t image_[kMaxTilePixels];
+  Rows<const T> offset_rows_{}, mask_rows_{};
   int64_t first_pixel_ = -1, offset_group_ = -1;
 };
 

@@ -4,6 +4,7 @@
 #include "cpu/simd/deform_sampling.h"
 
 #include "cpu/simd/lane_transpose.h"
+#include "cpu/simd/prefetch.h"
 #include "cpu/simd/vec.h"
 
 namespace mylib::cpu {
@@ -42,6 +43,8 @@ struct alignas(64) TapCells {
     const T* mask = tile.mask.data ? tile.mask[tap] : nullptr;
     for (int64_t i = 0, pixels = tile.pixels; i < pixels; i += kLanes<T>) {
       const auto load = [i](const T* row) { return Vec<T>::loadu(row + i); };
+      // Rows that are read in place go on into the next tile.
+      for (const T* row : {offset_y, offset_x, mask ? mask : offset_x}) prefetch(row, i + pixels, 1);
       const auto y = deform::locate<use, VectorMath>(load(origin_y) + tap_y + load(offset_y), height);
       const auto x = deform::locate<use, VectorMath>(load(origin_x) + tap_x + load(offset_x), width);
       const auto scaled = deform::bilinear_weights(y.fraction, x.fraction, mask ? load(mask) : Vec<T>(1));
@@ -100,6 +103,28 @@ class alignas(64) CornerAddresses {
   uintptr_t pixel_bytes_, elsewhere_;
 };
 
+// One sample's corners and their weights.
+template <typename T>
+struct Tap {
+  using V = Vec<std::remove_const_t<T>>;
+
+  C10_ALWAYS_INLINE Tap(const TapCells<std::remove_const_t<T>>& cells, const CornerAddresses<T>& addresses,
+                        int64_t pixel) {
+    for (int i = 0; i < 4; ++i) {
+      corners[i] = addresses.at(i, pixel);
+      weights[i] = V(cells.weights[i][pixel]);
+    }
+  }
+
+  C10_ALWAYS_INLINE V sample(int64_t channel) const {
+    const auto at = [&](int corner) { return V::loadu(corners[corner] + channel); };
+    return fmadd(weights[3], at(3), fmadd(weights[2], at(2), fmadd(weights[1], at(1), weights[0] * at(0))));
+  }
+
+  T* corners[4];
+  V weights[4];
+};
+
 // In the functions below, `rows` are one tap's rows of the columns: one for each channel.
 
 template <typename T>
@@ -122,12 +147,7 @@ void sample_wide(const TapCells<T>& cells, const CornerAddresses<const T>& corne
     for (int64_t channel = 0; channel < channels; channel += kSide) {
       Vec<T> square[kSide];
 #pragma GCC unroll 16
-      for (int i = 0; i < kSide; ++i) {
-        const auto weight = [&](int corner) { return Vec<T>(cells.weights[corner][first + i]); };
-        const auto value = [&](int corner) { return Vec<T>::loadu(corners.at(corner, first + i) + channel); };
-        square[i] =
-            fmadd(weight(3), value(3), fmadd(weight(2), value(2), fmadd(weight(1), value(1), weight(0) * value(0))));
-      }
+      for (int i = 0; i < kSide; ++i) square[i] = Tap<const T>(cells, corners, first + i).sample(channel);
       transpose_lanes<T>(square);
 #pragma GCC unroll 16
       for (int i = 0; i < kSide; ++i) {
@@ -174,17 +194,12 @@ class alignas(64) PixelGradients {
 
   void scatter(const TapCells<T>& cells, const CornerAddresses<T>& corners, int64_t first) const {
     for (int i = 0; i < kLanes<T>; ++i) {
-      Corners<T*> targets;
-      Corners<Vec<T>> weights;
-      for (int corner = 0; corner < 4; ++corner) {
-        targets.at[corner] = corners.at(corner, first + i);
-        weights.at[corner] = Vec<T>(cells.weights[corner][first + i]);
-      }
+      const Tap<T> tap(cells, corners, first + i);
       for_each_vector([&](int64_t channel, auto keep) {
         const Vec<T> grad = Vec<T>::loadu(values_[i] + channel);
         for (int corner = 0; corner < 4; ++corner) {
-          T* target = targets.at[corner] + channel;
-          (Vec<T>::loadu(target) + keep(weights.at[corner] * grad)).store(target);
+          T* target = tap.corners[corner] + channel;
+          (Vec<T>::loadu(target) + keep(tap.weights[corner] * grad)).store(target);
         }
       });
     }
@@ -244,6 +259,25 @@ void DeformSamplingKernels<isa, T>::sample(const deform::Shape& shape, const Til
     cells.template locate<Use::kValue>(shape, tile, tap);
     corners.find(cells);
     sample_tap(cells, corners, tile.pixels, input.channels, {columns[tap], taps * columns.pitch});
+  }
+}
+
+template <Isa isa, typename T>
+void DeformSamplingKernels<isa, T>::convolve_depthwise(const deform::Shape& shape, const TileSamples<T>& tile,
+                                                       ChunkMap<const T> input, Rows<const T> weights, Rows<T> sums) {
+  TapCells<T> cells;
+  CornerAddresses<const T> corners(shape, tile, input, kZeros<T>);
+  const int64_t pixels = tile.pixels, channels = input.channels;
+  for (int64_t index = 0, taps = shape.taps(); index < taps; ++index) {
+    cells.template locate<Use::kValue>(shape, tile, index);
+    corners.find(cells);
+    for (int64_t pixel = 0; pixel < pixels; ++pixel) {
+      const Tap<const T> tap(cells, corners, pixel);
+      for (int64_t channel = 0; channel < channels; channel += kLanes<T>) {
+        T* sum = sums[pixel] + channel;
+        fmadd(Vec<T>::loadu(weights[index] + channel), tap.sample(channel), Vec<T>::loadu(sum)).store(sum);
+      }
+    }
   }
 }
 

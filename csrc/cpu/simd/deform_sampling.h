@@ -48,6 +48,11 @@ template <Isa, typename T>
 struct DeformSamplingKernels {
   static void sample(const deform::Shape& shape, const TileSamples<T>& tile, ChunkMap<const T> input, Rows<T> columns);
 
+  // Multiplies each sample by its channel's weight for the tap (a row of `weights`), and adds it to its pixel's row of
+  // `sums`. Both have room for whole vectors.
+  static void convolve_depthwise(const deform::Shape& shape, const TileSamples<T>& tile, ChunkMap<const T> input,
+                                 Rows<const T> weights, Rows<T> sums);
+
   // The adjoint of `sample`. It reads `input` only for the gradients of offsets and mask.
   static void backpropagate(const deform::Shape& shape, const TileSamples<T>& tile, ChunkMap<const T> input,
                             Rows<const T> column_grads, const SampleGradients<T>& grads);
