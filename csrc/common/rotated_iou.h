@@ -48,58 +48,66 @@ MYLIB_HOST_DEVICE Box<double> envelope_of(const RotatedBox& box) {
   return {box.x - reach_x, box.y - reach_y, box.x + reach_x, box.y + reach_y};
 }
 
-namespace rotated_detail {
+// Two boxes in the frame of the first. V is double, or a vector of them.
+template <typename V>
+struct RotatedPair {
+  V half_width, half_height;  // of the first, which is upright at the origin
+  V x, y;                     // the centre of the second
+  V ux, uy, vx, vy;           // from there to the middles of two of its edges
 
-MYLIB_HOST_DEVICE double clamp_to(double value, double reach) {
-  return lesser(greater(value, -reach), reach);
-}
+  MYLIB_HOST_DEVICE V shared_area() const {
+    const V xs[4] = {x - ux - vx, x + ux - vx, x + ux + vx, x - ux + vx};
+    const V ys[4] = {y - uy - vy, y + uy - vy, y + uy + vy, y - uy + vy};
+    V sum(0.0);
+    for (int i = 0; i < 4; ++i) sum = sum + clamped_integral(xs[i], ys[i], xs[(i + 1) % 4], ys[(i + 1) % 4]);
+    return sum;
+  }
 
-// How far `value` lies from `from` to `to`, from 0 to 1.
-MYLIB_HOST_DEVICE double fraction(double value, double from, double to) {
-  return lesser(1.0, greater(0.0, (value - from) / (to - from)));  // 0 / 0 gives 0
-}
+ private:
+  MYLIB_HOST_DEVICE static V clamp_to(V value, V reach) { return lesser(greater(value, V(0.0) - reach), reach); }
 
-// The integral of x dy along an edge, with both coordinates clamped to the rectangle of these half sides.
-MYLIB_HOST_DEVICE double clamped_edge_integral(double x0, double y0, double x1, double y1, double half_width,
-                                               double half_height) {
-  const double y_in = clamp_to(y0, half_height), y_out = clamp_to(y1, half_height);
-  const double x_in = x0 + (x1 - x0) * fraction(y_in, y0, y1), x_out = x0 + (x1 - x0) * fraction(y_out, y0, y1);
-  // From x_in to x_out the clamped x stays at `first`, moves to `last`, and stays there.
-  const double first = clamp_to(x_in, half_width), last = clamp_to(x_out, half_width);
-  const double moving = (fraction(first, x_in, x_out) + fraction(last, x_in, x_out)) / 2;
-  return (last + (first - last) * moving) * (y_out - y_in);
-}
+  // How far `value` lies from `from` to `to`, from 0 to 1. 0 / 0 gives 0.
+  MYLIB_HOST_DEVICE static V fraction(V value, V from, V to) {
+    return lesser(V(1.0), greater(V(0.0), (value - from) / (to - from)));
+  }
 
-}  // namespace rotated_detail
+  // The integral of x dy along an edge, with both coordinates clamped to the first box.
+  MYLIB_HOST_DEVICE V clamped_integral(V x0, V y0, V x1, V y1) const {
+    const V y_in = clamp_to(y0, half_height), y_out = clamp_to(y1, half_height);
+    const V x_in = x0 + (x1 - x0) * fraction(y_in, y0, y1), x_out = x0 + (x1 - x0) * fraction(y_out, y0, y1);
+    // From x_in to x_out the clamped x stays at `first`, moves to `last`, and stays there.
+    const V first = clamp_to(x_in, half_width), last = clamp_to(x_out, half_width);
+    const V weight = (fraction(first, x_in, x_out) + fraction(last, x_in, x_out)) * V(0.5);
+    return (last + (first - last) * weight) * (y_out - y_in);
+  }
+};
 
-// 0 if a box is empty, and NaN if one is not finite.
-MYLIB_HOST_DEVICE double rotated_iou(const RotatedBox& first, const RotatedBox& second) {
-  if (!(first.area > 0 && second.area > 0)) return first.area * second.area;
+// Sets `pair` for two boxes of positive area. False if an edge separates them, so that their IoU is exactly 0.
+MYLIB_HOST_DEVICE bool pair_up(const RotatedBox& first, const RotatedBox& second, RotatedPair<double>& pair) {
   // The error grows with the area of the box that clamps, so the smaller one does.
   const RotatedBox a = second.area < first.area ? second : first, b = second.area < first.area ? first : second;
   const double dx = b.x - a.x, dy = b.y - a.y;
   const double x = dx * a.cos - dy * a.sin, y = dx * a.sin + dy * a.cos;
-  const double cos = a.cos * b.cos + a.sin * b.sin;
-  const double sin = a.cos * b.sin - a.sin * b.cos;
-
-  // Boxes that an edge separates have an IoU of exactly 0.
+  const double cos = a.cos * b.cos + a.sin * b.sin, sin = a.cos * b.sin - a.sin * b.cos;
+  pair = {a.half_width,        a.half_height,      x, y, b.half_width * cos, -b.half_width * sin,
+          b.half_height * sin, b.half_height * cos};
   const double along = ::fabs(cos), across = ::fabs(sin);
-  const bool meet = ::fabs(x) < a.half_width + b.half_width * along + b.half_height * across &&
-                    ::fabs(y) < a.half_height + b.half_width * across + b.half_height * along &&
-                    ::fabs(x * cos - y * sin) < b.half_width + a.half_width * along + a.half_height * across &&
-                    ::fabs(x * sin + y * cos) < b.half_height + a.half_width * across + a.half_height * along;
-  if (!meet) return 0;
+  return ::fabs(x) < a.half_width + b.half_width * along + b.half_height * across &&
+         ::fabs(y) < a.half_height + b.half_width * across + b.half_height * along &&
+         ::fabs(x * cos - y * sin) < b.half_width + a.half_width * along + a.half_height * across &&
+         ::fabs(x * sin + y * cos) < b.half_height + a.half_width * across + a.half_height * along;
+}
 
-  const double ux = b.half_width * cos, uy = -b.half_width * sin, vx = b.half_height * sin, vy = b.half_height * cos;
-  const double xs[4] = {x - ux - vx, x + ux - vx, x + ux + vx, x - ux + vx};
-  const double ys[4] = {y - uy - vy, y + uy - vy, y + uy + vy, y - uy + vy};
-  double shared = 0;
-  for (int i = 0; i < 4; ++i) {
-    const int next = (i + 1) % 4;
-    shared += rotated_detail::clamped_edge_integral(xs[i], ys[i], xs[next], ys[next], a.half_width, a.half_height);
-  }
-  shared = lesser(a.area, greater(0.0, shared));
-  return shared / (b.area + (a.area - shared));
+MYLIB_HOST_DEVICE double iou_of_areas(double shared, double first, double second) {
+  const double smaller = lesser(first, second), possible = lesser(smaller, greater(0.0, shared));
+  return possible / (greater(first, second) + (smaller - possible));
+}
+
+// 0 if a box is empty, and NaN if one is not finite.
+MYLIB_HOST_DEVICE double rotated_iou(const RotatedBox& first, const RotatedBox& second) {
+  if (!(first.area > 0 && second.area > 0)) return first.area * second.area;
+  RotatedPair<double> pair;
+  return pair_up(first, second, pair) ? iou_of_areas(pair.shared_area(), first.area, second.area) : 0;
 }
 
 // As an IoU is reported and compared: in float32, unless the boxes are float64.

@@ -120,4 +120,5 @@ def test_degenerate_pairs_match_shapely(seed, centre, scale, thinness, nudge, sl
     first[:, :4] *= scale
     second[:, :4] *= scale
     ious = ops.box_iou_rotated(first, second, paired=True)
+    assert torch.equal(ops.box_iou_rotated(first, second).diagonal(), ious)
     torch.testing.assert_close(ious, plain_iou(first, second, paired=True), rtol=0, atol=1e-7)
