@@ -18,7 +18,7 @@ $(VENV)/.installed: requirements-dev.txt
 
 bench-env: build $(VENV)/.peers
 $(VENV)/.peers: | env
-	$(PIP) install openvino opencv-python-headless numba
+	$(PIP) install openvino numba
 	$(PIP) install --no-deps lsnms
 	$(PIP) uninstall --yes openvino-telemetry
 	touch $@

@@ -83,11 +83,9 @@ void for_each_maximum(const PlacedBoxes& boxes, const Tensor& argmax, const Tens
     const int64_t image = task / slices, first = task % slices * slice, end = std::min(first + slice, channels);
     const int64_t origin = image * channels * plane;
     begin_planes(origin + first * channel_stride, end - first);
-    auto box = std::partition_point(boxes.placed.begin(), boxes.placed.end(),
-                                    [&](const PlacedBox& box) { return box.image < image; });
-    for (; box != boxes.placed.end() && box->image == image; ++box) {
+    for (const PlacedBox& box : boxes.of_image(image)) {
       for (int64_t channel = first; channel < end; ++channel) {
-        for (int64_t i = (box->row * channels + channel) * bins, last = i + bins; i < last; ++i) {
+        for (int64_t i = (box.row * channels + channel) * bins, last = i + bins; i < last; ++i) {
           if (pixels[i] < plane) {
             visit(origin + channel * channel_stride + pixels[i] * pixel_stride, i);
           } else {

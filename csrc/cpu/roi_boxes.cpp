@@ -27,6 +27,12 @@ std::vector<int64_t> choose_maps(const roi::LevelRule& rule, const at::Tensor& b
 
 }  // namespace
 
+at::ArrayRef<PlacedBox> PlacedBoxes::of_image(int64_t image) const {
+  const auto [first, last] = std::equal_range(placed.data(), placed.data() + placed.size(), PlacedBox{image},
+                                              [](const PlacedBox& a, const PlacedBox& b) { return a.image < b.image; });
+  return {first, last};
+}
+
 PlacedBoxes place_boxes(const roi::Call& call, const at::Tensor& boxes, const at::Tensor& like, int64_t batch) {
   const at::ScalarType type = roi::coordinate_type(like, boxes);
   PlacedBoxes result{(boxes.scalar_type() == type ? boxes : boxes.to(type)).contiguous()};

@@ -19,6 +19,8 @@ struct PlacedBoxes {
   at::Tensor coordinates;         // the boxes, contiguous, as float32 or float64
   std::vector<PlacedBox> placed;  // by image
   std::vector<int64_t> not_finite, without_map;
+
+  at::ArrayRef<PlacedBox> of_image(int64_t image) const;
 };
 
 // `like` has the features' dtype. Throws for an image index outside the batch.

@@ -5,6 +5,7 @@
 
 #include "common/host_device.h"
 #include "cpu/parallel.h"
+#include "cpu/roi_rotated_direct.h"
 #include "cpu/roi_taps.h"
 #include "cpu/simd/roi.h"
 #include "cpu/tensors.h"
@@ -33,12 +34,28 @@ Map choose_layout(const at::Tensor& map, const roi::Options& options, int64_t la
   return {map.contiguous(), has_plane_kernel ? Layout::kPlanes : planar};
 }
 
+// Rotated boxes that are all at angle 0 can be pooled one axis at a time.
+roi::Options options_for(const roi::Call& call, const PlacedBoxes& boxes) {
+  roi::Options options = call.options();
+  if (options.method != roi::Method::kRotated) return options;
+  with_compute_type(boxes.coordinates.scalar_type(), [&](auto zero) {
+    const auto* coordinates = boxes.coordinates.const_data_ptr<decltype(zero)>();
+    const auto is_upright = [&](const PlacedBox& box) { return coordinates[box.row * 6 + 5] == 0; };
+    if (std::all_of(boxes.placed.begin(), boxes.placed.end(), is_upright)) options.method = roi::Method::kBilinear;
+  });
+  return options;
+}
+
+bool is_sampled_directly(const roi::Call& call, const PlacedBoxes& boxes, const at::Tensor& pooled) {
+  return pooled.size(1) <= kMostDirectChannels && options_for(call, boxes).method == roi::Method::kRotated;
+}
+
 // A task's gradient belongs to it alone, and its boxes come in a fixed order, so threads cannot change a sum.
 template <typename T>
 class Plan {
  public:
   Plan(const roi::Call& call, const PlacedBoxes& boxes, at::TensorList maps, const at::Tensor& pooled, bool backward)
-      : options_(call.options()),
+      : options_(options_for(call, boxes)),
         backward_(backward),
         pooled_(pooled),
         batch_(maps[0].size(0)),
@@ -94,7 +111,7 @@ class Plan {
     c10::SmallVector<RoiFrame, 5> frames;
     for (const auto& [map, layout] : maps_) {
       frames.push_back({options_, rows_, columns_, map.size(2), map.size(3), call.scales[frames.size()],
-                        layout == Layout::kPlanes ? lanes_ : 0});
+                        layout == Layout::kPlanes ? lanes_ : 0, call.op == roi::Operator::kRoiAlignRotated});
     }
     const auto fill_store = [&](int64_t store) {
       const int64_t first = store * kBoxesPerStore, end = std::min(first + kBoxesPerStore, count);
@@ -231,6 +248,7 @@ class Plan {
 void pool_boxes(const roi::Call& call, const PlacedBoxes& boxes, at::TensorList maps, const at::Tensor& output,
                 const at::Tensor& argmax) {
   if (output.numel() == 0) return;
+  if (is_sampled_directly(call, boxes, output)) return pool_rotated_directly(call, boxes, maps[0], output);
   with_compute_type(output.scalar_type(),
                     [&](auto zero) { Plan<decltype(zero)>(call, boxes, maps, output, false).run(argmax); });
 }
@@ -240,6 +258,7 @@ void spread_boxes(const roi::Call& call, const PlacedBoxes& boxes, const at::Ten
     for (const at::Tensor& map_grad : map_grads) map_grad.zero_();
     return;
   }
+  if (is_sampled_directly(call, boxes, grad)) return spread_rotated_directly(call, boxes, grad, map_grads[0]);
   with_compute_type(grad.scalar_type(),
                     [&](auto zero) { Plan<decltype(zero)>(call, boxes, map_grads, grad, true).run({}); });
 }

@@ -80,7 +80,10 @@ def test_any_shape_and_box_matches_the_reference(name, data):
     options = {"sampling_ratio": data.draw(st.integers(0, 3))} if "align" in name else {}
     if "align" in name and not sensitive:
         options["aligned"] = data.draw(st.booleans())
-    check_against_reference(name, arguments_for(name, input, boxes, size, **options))
+    arguments = arguments_for(name, input, boxes, size, **options)
+    if name == "roi_align_rotated":
+        arguments["boxes"][0, 5] = data.draw(st.sampled_from([0, 90, -33.5, 360, 1e20]))
+    check_against_reference(name, arguments)
 
 
 @each_operator

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "common/host_device.h"
+#include "cpu/simd/prefetch.h"
 #include "cpu/simd/roi.h"
 #include "cpu/simd/roi_reducers.h"
 
@@ -22,6 +23,39 @@ struct Block {
   int64_t offset;  // of the first lane's plane in the image
   int64_t row;     // of bins, for the first lane
   int64_t lanes;
+};
+
+// Streams a task's planes into the cache a little ahead of its boxes, whose scattered reads the hardware cannot
+// foresee. It stays idle unless the boxes are dense enough to read most of the planes anyway.
+template <typename T>
+class ReadAhead {
+ public:
+  explicit ReadAhead(const RoiTask<T>& task) : task_(task), item_(c10::elementSize(task.dtype)) {
+    const int64_t blocks = task.rois.size() * (task.rows_in_lanes ? ceil_div(task.rows, kLanes<T>) : task.rows);
+    const int64_t even_pace = task.height * task.row_stride * item_ / blocks;
+    if (!task.options.position_sensitive && even_pace <= 6 * kLine) pace_ = round_up(even_pace, kLine) + kLine;
+  }
+
+  void aim_past(const RoiTaps<T>& roi) {
+    const Items<Tap<T>> last_rows = (&roi)[std::min<int64_t>(4, task_.rois.last - &roi - 1)].list(task_.rows - 1);
+    if (last_rows.size()) goal_ = (last_rows.last[-1].index + 1) * task_.row_stride * item_;
+    if (roi.list(0).size()) done_ = std::max(done_, roi.list(0).first->index * task_.row_stride * item_);
+  }
+
+  // Called for each block.
+  C10_ALWAYS_INLINE void step() {
+    const int64_t stride = task_.channel_stride * item_, planes = task_.channels.end - task_.channels.begin;
+    const char* first = static_cast<const char*>(task_.image) + task_.channels.begin * stride;
+    for (const int64_t end = std::min(goal_, done_ + pace_); done_ < end; done_ += kLine) {
+      for (int64_t plane = 0; plane < planes; ++plane) prefetch(first, plane * stride + done_, 1);
+    }
+  }
+
+ private:
+  static constexpr int64_t kLine = 64;
+  const RoiTask<T>& task_;
+  const int64_t item_;
+  int64_t pace_ = 0, goal_ = 0, done_ = 0;  // in bytes of a plane
 };
 
 // The steps that pooling and its backward both take, and their buffers.
@@ -69,6 +103,7 @@ struct Passes {
     const int64_t rows_per_block = task.rows_in_lanes ? L : 1, offset = task.channels.begin * plane_stride;
     for (const RoiTaps<T>& roi : task.rois) {
       const int64_t most = blocks_per_pass(roi.run_list(0).size());
+
       for (int64_t row = 0; row < task.rows;) {
         Block blocks[kMostBlocks];
         int64_t count = 0;
@@ -130,7 +165,7 @@ class Pooler : Passes<T> {
   using Base::L, Base::task, Base::square, Base::lines, Base::pooled;
 
  public:
-  Pooler(const RoiTask<T>& task, Workspace<T>& workspace) : Base(task, workspace, Reducer::kParts) {
+  Pooler(const RoiTask<T>& task, Workspace<T>& workspace) : Base(task, workspace, Reducer::kParts), read_ahead_(task) {
     if constexpr (Reducer::kParts == 2) {
       reducer_ = {this->part_size, 0, task.width, Vec<typename Reducer::Int>::arange(0, 1)};
     }
@@ -150,6 +185,7 @@ class Pooler : Passes<T> {
     }
     this->for_each_pass([&](const RoiTaps<T>& roi, const Block* blocks, int64_t count) {
       const Items<int32_t> runs = roi.run_list(0);
+      read_ahead_.aim_past(roi);
       reduce_rows(roi, blocks, count, runs);
       Base::with_block_count(count, [&](auto n) {
         for (int64_t column = 0; column < task.columns; ++column) {
@@ -177,6 +213,7 @@ class Pooler : Passes<T> {
     T *const square = this->square, *target = lines;
     for (const Block block : Items<Block>{blocks, blocks + count}) {
       const Items<Tap<T>> shared_taps = roi.list(block.row);
+      read_ahead_.step();
       for (const int32_t run : runs) {
         if constexpr (Reducer::kParts == 2) reducer.first_pixel = run;
         const auto reduce_lanes = [&](auto n, int64_t lane, Items<Tap<T>> taps, const Stored* plane) {
@@ -209,6 +246,7 @@ class Pooler : Passes<T> {
   }
 
   Reducer reducer_;
+  ReadAhead<T> read_ahead_;
 };
 
 template <typename T>
