@@ -5,7 +5,7 @@ PIP = $(PYTHON) -m pip --disable-pip-version-check --quiet
 NATIVE_SOURCES = $(shell find csrc test examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: build env bench-env test lint format clean
+.PHONY: build env bench-env test test-install lint format clean
 build: env
 	$(PYTHON) -m buildtools
 
@@ -26,6 +26,9 @@ $(VENV)/.peers: | env
 test: build
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
+test-install: env
+	$(PYTHON) test/check_install.py $(ARGS)
+
 lint: env
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
@@ -38,6 +41,6 @@ format: env
 	$(VENV)/bin/clang-format -i $(NATIVE_SOURCES)
 
 clean:
-	rm -rf build dist out mylib/libmylib.* mylib/_build_info.json mylib/include
+	rm -rf build dist out mylib/libmylib.* mylib/_build_info.json mylib/_torch_root.txt mylib/include
 
 include $(wildcard make/*.mk)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import runpy
-import site
+import subprocess
 import sys
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 OLDEST_RELEASE = (2, 9)
@@ -24,13 +25,19 @@ class TorchInstall:
         return int(major), int(minor)
 
 
+def _origin_outside_isolation() -> str:
+    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
+    code = "import importlib.util as util; print(util.find_spec('torch').origin or '')"
+    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True).stdout.strip()
+
+
 def find_torch() -> TorchInstall | None:
     """The torch of the running interpreter's environment, even where pip's build isolation hides it."""
-    hidden = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
-    spec = PathFinder.find_spec("torch", [*sys.path, *hidden])
-    if spec is None or spec.origin is None:
+    spec = find_spec("torch")
+    origin = spec.origin if spec else _origin_outside_isolation()
+    if not origin:
         return None
-    root = Path(spec.origin).parent
+    root = Path(origin).parent
     facts = runpy.run_path(str(root / "version.py"))
     return TorchInstall(root, facts["__version__"], facts["cuda"])
 

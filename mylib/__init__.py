@@ -4,12 +4,12 @@ import importlib
 from types import ModuleType
 
 from mylib import compat, onnx, ops
-from mylib._library import instruction_set
+from mylib._library import cmake_prefix_path, instruction_set
 from mylib.compat import accelerate
 
 __version__ = "0.1.0"
 
-__all__ = ["accelerate", "compat", "instruction_set", "onnx", "ops"]
+__all__ = ["accelerate", "cmake_prefix_path", "compat", "instruction_set", "onnx", "ops"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -15,6 +15,7 @@ _PACKAGE = Path(__file__).resolve().parent
 _DEFAULT = _PACKAGE / ("libmylib.dylib" if sys.platform == "darwin" else "libmylib.so")
 
 library_path = Path(os.environ.get("MYLIB_LIBRARY", _DEFAULT))
+cmake_prefix_path = str(_PACKAGE / "share" / "cmake")
 
 
 def rebuild_command() -> str:

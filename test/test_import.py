@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import mylib
-from mylib._library import library_path
+from mylib.__main__ import main
+from mylib._library import build_info, library_path
 
 
 def import_error(library):
@@ -42,3 +43,18 @@ def test_an_unusable_library_names_the_cause_and_the_cure(tmp_path, built_for, c
 def test_the_instruction_set_follows_torch():
     expected = torch.backends.cpu.get_cpu_capability()
     assert mylib.instruction_set() in ([expected] if expected.startswith("AVX") else ["baseline", "NEON"])
+
+
+def test_the_report_lists_every_operator_with_its_backward_and_keys(capsys):
+    main()
+    text = capsys.readouterr().out
+    assert str(torch.__version__) in text and mylib.instruction_set() in text
+    rows = {name: rest for name, *rest in map(str.split, text.split("Dispatch keys\n")[1].splitlines())}
+    assert set(rows) == {name for name in mylib.ops.__all__ if name.islower()}
+    assert [rows[name][0] for name in ("nms", "roi_pool", "reduce_min")] == [
+        "-",
+        "_roi_pool_backward",
+        "_reduce_backward",
+    ]
+    assert {"CPU", "Meta", "Autograd", "AutocastCPU"} <= set(rows["roi_align"])
+    assert ("CUDA" in rows["roi_align"]) == bool(build_info["cuda"])

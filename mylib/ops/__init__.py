@@ -1,19 +1,48 @@
 """The operators, as functions and as modules."""
 
-import importlib
-import pkgutil
-from typing import Any
-
 from mylib import _library  # noqa: F401  (the operators must exist before their rules are registered)
+from mylib.ops._box_iou_rotated import box_iou_rotated
+from mylib.ops._deform_conv2d import DeformConv2d, deform_conv2d
+from mylib.ops._ms_deform_attn import ms_deform_attn
+from mylib.ops._multiclass_nms import Detections, multiclass_nms
+from mylib.ops._multiscale_roi_align import MultiScaleRoIAlign, multiscale_roi_align
+from mylib.ops._new_empty_tensor import new_empty_tensor
+from mylib.ops._nms import batched_nms, nms
+from mylib.ops._nms_rotated import nms_rotated
+from mylib.ops._ps_roi_align import PSRoIAlign, ps_roi_align
+from mylib.ops._ps_roi_pool import PSRoIPool, ps_roi_pool
+from mylib.ops._reduce import ReduceMax, ReduceMin, reduce_max, reduce_min
+from mylib.ops._roi_align import RoIAlign, roi_align
+from mylib.ops._roi_align_rotated import RoIAlignRotated, roi_align_rotated
+from mylib.ops._roi_pool import RoIPool, roi_pool
+from mylib.ops._soft_nms import soft_nms
 
-__all__: list[str] = []
-
-for _found in pkgutil.iter_modules(__path__):
-    _module = importlib.import_module(f"{__name__}.{_found.name}")
-    for _name in getattr(_module, "__all__", ()):
-        globals()[_name] = getattr(_module, _name)
-        __all__.append(_name)
-
-
-def __getattr__(name: str) -> Any:
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__all__ = [
+    "DeformConv2d",
+    "Detections",
+    "MultiScaleRoIAlign",
+    "PSRoIAlign",
+    "PSRoIPool",
+    "ReduceMax",
+    "ReduceMin",
+    "RoIAlign",
+    "RoIAlignRotated",
+    "RoIPool",
+    "batched_nms",
+    "box_iou_rotated",
+    "deform_conv2d",
+    "ms_deform_attn",
+    "multiclass_nms",
+    "multiscale_roi_align",
+    "new_empty_tensor",
+    "nms",
+    "nms_rotated",
+    "ps_roi_align",
+    "ps_roi_pool",
+    "reduce_max",
+    "reduce_min",
+    "roi_align",
+    "roi_align_rotated",
+    "roi_pool",
+    "soft_nms",
+]

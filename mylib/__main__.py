@@ -1,0 +1,65 @@
+"""Prints what a bug report needs: `python -m mylib`."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+
+import torch
+
+import mylib
+from mylib._library import build_info, library_path
+
+_KEYS = ("CPU", "CUDA", "Meta", "Autograd", "AutocastCPU", "AutocastCUDA", "FuncTorchBatched")
+
+
+def _installed_version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _cuda_status() -> str:
+    built = f"kernels built with CUDA {build_info['cuda']}" if build_info["cuda"] else "built without CUDA kernels"
+    devices = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    return f"{built}; GPUs: {', '.join(devices) or 'none'}"
+
+
+def _keys(name: str) -> str:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    # In a build without CUDA, that key holds only the message that says how to rebuild.
+    return " ".join(key for key in _KEYS if has_kernel(f"mylib::{name}", key) and (key != "CUDA" or build_info["cuda"]))
+
+
+def _operator_rows() -> list[tuple[str, str, str]]:
+    names = {
+        name.removeprefix("mylib::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("mylib::")
+    }
+    rows = []
+    for name in sorted(name for name in names if not name.startswith("_")):
+        # A family may share one backward, named after the first word.
+        candidates = (f"_{name}_backward", f"_{name.split('_')[0]}_backward")
+        rows.append((name, next((candidate for candidate in candidates if candidate in names), "-"), _keys(name)))
+    return rows
+
+
+def main() -> None:
+    facts = {
+        "mylib": f"{mylib.__version__} ({library_path})",
+        "torch": f"{torch.__version__} (mylib was built for {build_info['torch']})",
+        "torchvision": _installed_version("torchvision"),
+        "Python": f"{platform.python_version()} on {platform.platform()}",
+        "Instruction set": mylib.instruction_set(),
+        "Threads": torch.get_num_threads(),
+        "CUDA": _cuda_status(),
+    }
+    for label, value in facts.items():
+        print(f"{label:17}{value}")
+    print()
+    for operator, backward, keys in [("Operator", "Backward operator", "Dispatch keys"), *_operator_rows()]:
+        print(f"{operator:22}{backward:32}{keys}")
+
+
+if __name__ == "__main__":
+    main()
