@@ -10,7 +10,7 @@
 namespace mylib::roi {
 
 constexpr int64_t kMaxSamplingRatio = 1024;
-constexpr int64_t kMaxOutputSide = 8192;
+constexpr int64_t kMaxOutputSide = 4096;
 constexpr int64_t kMaxLevels = 16;
 constexpr int64_t kMaxMapSide = 1 << 24;  // float32 cannot tell pixels apart beyond it
 

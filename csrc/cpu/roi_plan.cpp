@@ -66,6 +66,7 @@ class Plan {
         // Not a choice by thread count: the two ways round differently.
         rows_in_lanes_(!options_.position_sensitive && 2 * channels_ <= lanes_ && rows_ > channels_) {
     for (const at::Tensor& map : maps) maps_.push_back(choose_layout(map, options_, lanes_));
+    if (call.op != roi::Operator::kRoiAlignRotated) tile_sparsely_sampled_maps(call, boxes);
     find_taps(call, boxes);
     form_groups(boxes.placed);
     parallel_tasks(groups_.size(), [&](int64_t i) { find_cells(groups_[i]); }, threaded_ && is_rotated());
@@ -103,6 +104,29 @@ class Plan {
 
   bool is_rotated() const { return options_.method == roi::Method::kRotated; }
   const Map& map_of(const Group& group) const { return maps_[group.image / batch_]; }
+
+  // The planes kernels read whole runs of a row, which wide boxes with few samples waste. Enough of them pay for
+  // transposing the map. Costs are instructions for a vector of channels.
+  void tile_sparsely_sampled_maps(const roi::Call& call, const PlacedBoxes& boxes) {
+    const double ratio = options_.sampling_ratio;
+    if (ratio <= 0 || options_.position_sensitive || channels_ % lanes_ != 0) return;
+    c10::SmallVector<double, 5> savings(maps_.size());
+    with_compute_type(boxes.coordinates.scalar_type(), [&](auto zero) {
+      const auto* coordinates = boxes.coordinates.const_data_ptr<decltype(zero)>();
+      for (const PlacedBox& box : boxes.placed) {
+        const int64_t map = box.image / batch_;
+        const double width = (double(coordinates[box.row * 5 + 3]) - coordinates[box.row * 5 + 1]) * call.scales[map];
+        const double runs = roi::clamped<double>(width / lanes_ + 1, 1, columns_ * ratio);
+        savings[map] += rows_ * (runs * lanes_ * (5 * ratio + 8) - columns_ * 12 * ratio * ratio);
+      }
+    });
+    for (size_t i = 0; i < maps_.size(); ++i) {
+      auto& [map, layout] = maps_[i];
+
+      if (layout == Layout::kPlanes && map.is_contiguous() && savings[i] > 30.0 * map.numel() / channels_)
+        layout = Layout::kTiled;
+    }
+  }
 
   void find_taps(const roi::Call& call, const PlacedBoxes& boxes) {
     const int64_t count = boxes.placed.size(), lists = is_rotated() ? rows_ * columns_ : rows_ + columns_;
@@ -143,7 +167,8 @@ class Plan {
       if (!backward_) image = placed[first].image;
       const Map& map = maps_[image / batch_];
       const int64_t slices = ceil_div(channels_, widest_slice(map)) * bin_ranges(map);
-      const int64_t most = backward_ ? count : ceil_div(count, ceil_div(wanted, slices));
+      const bool tiled_whole = map.layout == Layout::kTiled && !is_rotated();  // each part would need its own tile
+      const int64_t most = backward_ || tiled_whole ? count : ceil_div(count, ceil_div(wanted, slices));
       int64_t end = first;
       while (end < count && end - first < most && placed[end].image == image) ++end;
       groups_.push_back({image, first, end});
@@ -154,8 +179,10 @@ class Plan {
       group.slice = widest_slice(map);
       if (map.layout != Layout::kPlanes) {
         const int64_t slices = ceil_div<int64_t>(ceil_div<int64_t>(wanted, 2), groups_.size());
-        const int64_t cache_line = options_.position_sensitive ? 1 : 16;
-        group.slice = std::min(group.slice, round_up(ceil_div(channels_, slices), cache_line));
+        const int64_t cache_line = 16, unit = options_.position_sensitive    ? 1
+                                              : map.layout == Layout::kTiled ? lanes_
+                                                                             : cache_line;
+        group.slice = std::min(group.slice, round_up(ceil_div(channels_, slices), unit));
       }
       group.first_task = task_count_;
       task_count_ += ceil_div(channels_, group.slice) * bin_ranges(map);
@@ -171,7 +198,7 @@ class Plan {
     return options_.position_sensitive && map.layout == Layout::kPlanes ? ceil_div(rows_ * columns_, lanes_) : 1;
   }
 
-  // A narrow map is tiled whole. For rotated boxes the tile holds only tapped cells, and the taps are renumbered.
+  // A map is tiled whole, but for rotated boxes the tile holds only tapped cells, and the taps are renumbered.
   void find_cells(Group& group) {
     const auto& [map, layout] = map_of(group);
     if (layout != Layout::kTiled || group.first_box == group.end_box) return;

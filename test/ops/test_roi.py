@@ -96,6 +96,15 @@ def test_thousands_of_boxes_give_what_each_hundred_gives(name):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_many_wide_boxes_with_few_samples_match_the_reference(dtype):
+    """These are pooled from a transposed tile."""
+    jitter = torch.rand(150, 5, generator=torch.Generator().manual_seed(1)) * table([2, 20, 2, 20, 2])
+    boxes = jitter + table([0, -5, 0, 80, 3])
+    input = features(3, 48, 5, 93, dtype=dtype)
+    check_against_reference("roi_align", arguments_for("roi_align", input, boxes, [3, 4], sampling_ratio=1))
+
+
 @each_operator
 def test_a_list_of_boxes_equals_the_table(name, device):
     input, boxes = features(3, 4, 9, 20, device=device), table([[0, 1, 1, 6, 7], [2, 0, 2, 9, 5]], device)

@@ -27,6 +27,11 @@ struct Items {
   const Item* begin() const { return first; }
   const Item* end() const { return last; }
   int64_t size() const { return last - first; }
+
+  template <typename Visit>
+  C10_ALWAYS_INLINE void for_each(Visit&& visit) const {
+    for (const Item item : *this) visit(item);
+  }
 };
 
 // Lists of taps: one for each row of bins and then one for each column, or for a rotated box one for each bin.
@@ -79,7 +84,7 @@ class Workspace {
   T* reserve(int64_t count) {
     if (count > capacity_) {
       memory_ = {};
-      memory_ = Scratch<T>(capacity_ = count + count / 8);
+      memory_ = Scratch<T>(capacity_ = count);
       std::memset(memory_.data(), 0, capacity_ * sizeof(T));
     }
     return memory_.data();

@@ -1,11 +1,9 @@
-// Pools with channels in the lanes, from a list of pixels for each bin. Channels-last features are read in place.
-// Planar ones that the planes kernels cannot take (rotated boxes, narrow maps) are first transposed into a tile.
+// Pools with channels in the lanes, pixel by pixel. Channels-last features are read in place.
+// Planar ones that do not suit the planes kernels are first transposed into a tile.
 #include <c10/util/FunctionRef.h>
 
 #include <algorithm>
 #include <cstring>
-#include <utility>
-#include <vector>
 
 #include "common/host_device.h"
 #include "cpu/simd/roi.h"
@@ -15,41 +13,44 @@ namespace mylib::cpu {
 namespace {
 
 constexpr int64_t kBinsPerRound = 64;
-constexpr int64_t kTapsPerRound = 1 << 14;
 constexpr int64_t kMostVectors = 8;
 
+// The pixels of a bin: each tapped column of each tapped row. A rotated bin is one row, in which columns run on.
 template <typename T>
-using Round = c10::function_ref<void(const RoiTaps<T>&, int64_t, int64_t, const RoiTaps<T>&)>;
+struct BinTaps {
+  Items<Tap<T>> rows, columns;
+  uint32_t width;
 
-// Calls `round(roi, first_bin, bin_count, pixels)` on all bins, where `pixels.list(i)` is that of bin `first_bin + i`.
+  int64_t size() const { return rows.size() * columns.size(); }
+
+  template <typename Visit>
+  C10_ALWAYS_INLINE void for_each(Visit&& visit) const {
+    for (const Tap<T> y : rows) {
+      for (const Tap<T> x : columns) visit(Tap<T>{y.index * width + x.index, y.weight * x.weight});
+    }
+  }
+};
+
+template <typename T>
+using Round = c10::function_ref<void(const RoiTaps<T>&, int64_t, Items<BinTaps<T>>)>;
+
+// Calls `round(roi, first bin, bins)` on all bins of all boxes, a buffer's worth at a time.
 template <typename T>
 C10_NOINLINE void for_each_round(const RoiTask<T>& task, Round<T> round) {
-  std::vector<Tap<T>> taps;
-  int64_t starts[kBinsPerRound + 1] = {0};
+  const Tap<T> only_row{0, 1};
   const auto width = uint32_t(task.width);
+  BinTaps<T> bins[kBinsPerRound];
   for (const RoiTaps<T>& roi : task.rois) {
     int64_t row = 0, column = 0;
-    for (int64_t first = 0, count; first < task.bin_count(); first += count) {
-      const int64_t most = std::min(kBinsPerRound, task.bin_count() - first);
-      RoiTaps<T> pixels = roi;
-      if (task.options.method == roi::Method::kRotated) {
-        count = most;
-        pixels.list_starts += first;
-      } else {
-        for (count = 0; count < most && starts[count] < kTapsPerRound; ++count) {
-          const Items<Tap<T>> ys = roi.list(row), xs = roi.list(task.rows + column);
-          starts[count + 1] = starts[count] + ys.size() * xs.size();
-          if (starts[count + 1] > int64_t(taps.size())) taps.resize(starts[count + 1] + 512);
-          Tap<T>* next = taps.data() + starts[count];
-          for (const Tap<T> y : ys) {
-            for (const Tap<T> x : xs) *next++ = {y.index * width + x.index, y.weight * x.weight};
-          }
-          if (++column == task.columns) column = 0, ++row;
-        }
-        pixels.taps = taps.data();
-        pixels.list_starts = starts;
+    for (int64_t first = 0; first < task.bin_count(); first += kBinsPerRound) {
+      const int64_t count = std::min(kBinsPerRound, task.bin_count() - first);
+      for (int64_t i = 0; i < count; ++i) {
+        bins[i] = task.options.method == roi::Method::kRotated
+                      ? BinTaps<T>{{&only_row, &only_row + 1}, roi.list(first + i), width}
+                      : BinTaps<T>{roi.list(row), roi.list(task.rows + column), width};
+        if (++column == task.columns) column = 0, ++row;
       }
-      round(roi, first, count, pixels);
+      round(roi, first, {bins, bins + count});
     }
   }
 }
@@ -85,9 +86,10 @@ struct Pixels {
   template <typename Body>
   C10_ALWAYS_INLINE void for_each_vector_group(Body&& body) const {
     int64_t channel = 0;
-    for_groups<kLargestGroup<T>>(readable / L, [&](auto n, int64_t) {
-      if constexpr (n() > 1) body(n, std::exchange(channel, channel + n() * L), Count<L>());
-    });
+    const auto take = [&](auto n) {
+      for (; channel + n() * L <= readable; channel += n() * L) body(n, channel, Count<L>());
+    };
+    if constexpr (kLargestGroup<T> > 1) take(Count<8>()), take(Count<4>()), take(Count<2>());
     for (; channel < readable; channel += L) body(Count<1>(), channel, std::min(L, readable - channel));
   }
 
@@ -108,15 +110,15 @@ C10_NOINLINE void pool_pixels(const Pixels<T>& pixels, Reducer reducer, const St
   const RoiTask<T>& task = pixels.task;
   const int64_t stride = pixels.stride;
   if constexpr (Reducer::kParts == 2) reducer.pixels_at = pixels.kPartSize;
-  for_each_round<T>(task, [&](const RoiTaps<T>& roi, int64_t first_bin, int64_t bins, const RoiTaps<T>& lists) {
+  for_each_round<T>(task, [&](const RoiTaps<T>& roi, int64_t first_bin, Items<BinTaps<T>> bins) {
     pixels.for_each_vector_group([&](auto n, int64_t channel, auto lanes) {
-      for (int64_t bin = 0; bin < bins; ++bin) {
-        reduce<n()>(reducer, lists.list(bin), pixels.pooled + bin * L, kBinsPerRound * L,
+      for (int64_t bin = 0; bin < bins.size(); ++bin) {
+        reduce<n()>(reducer, bins.first[bin], pixels.pooled + bin * L, kBinsPerRound * L,
                     [&](auto& state, Tap<T> tap, int i) {
                       reducer.add(state, load_as<T>(source + tap.index * stride + channel + i * L, lanes), tap);
                     });
       }
-      pixels.for_each_stretch(roi, first_bin, bins, channel, n(),
+      pixels.for_each_stretch(roi, first_bin, bins.size(), channel, n(),
                               [&](auto... stretch) { write_pooled(task, reducer, stretch...); });
     });
   });
@@ -125,12 +127,12 @@ C10_NOINLINE void pool_pixels(const Pixels<T>& pixels, Reducer reducer, const St
 template <typename T>
 C10_NOINLINE void spread_pixels(const Pixels<T>& pixels, T* target) {
   constexpr int64_t L = kLanes<T>;
-  for_each_round<T>(pixels.task, [&](const RoiTaps<T>& roi, int64_t first_bin, int64_t bins, const RoiTaps<T>& lists) {
+  for_each_round<T>(pixels.task, [&](const RoiTaps<T>& roi, int64_t first_bin, Items<BinTaps<T>> bins) {
     pixels.for_each_vector_group([&](auto n, int64_t channel, auto lanes) {
-      pixels.for_each_stretch(roi, first_bin, bins, channel, n(),
+      pixels.for_each_stretch(roi, first_bin, bins.size(), channel, n(),
                               [&](auto... stretch) { read_pooled(pixels.task, stretch...); });
-      for (int64_t bin = 0; bin < bins; ++bin) {
-        spread_over<n()>(lists.list(bin), pixels.pooled + bin * L, kBinsPerRound * L, target + channel, L,
+      for (int64_t bin = 0; bin < bins.size(); ++bin) {
+        spread_over<n()>(bins.first[bin], pixels.pooled + bin * L, kBinsPerRound * L, target + channel, L,
                          pixels.stride, lanes);
       }
     });
@@ -141,10 +143,10 @@ C10_NOINLINE void spread_pixels(const Pixels<T>& pixels, T* target) {
 // Calls `visit(taps, offset in the image, offset in the pooled tensor)` for each pooled value.
 template <typename T, typename Visit>
 void for_each_sensitive_value(const RoiTask<T>& task, Visit&& visit) {
-  for_each_round<T>(task, [&](const RoiTaps<T>& roi, int64_t first_bin, int64_t bins, const RoiTaps<T>& lists) {
-    for (int64_t i = 0, bin = first_bin; i < bins; ++i, ++bin) {
+  for_each_round<T>(task, [&](const RoiTaps<T>& roi, int64_t first_bin, Items<BinTaps<T>> bins) {
+    for (int64_t i = 0, bin = first_bin; i < bins.size(); ++i, ++bin) {
       for (int64_t channel = task.channels.begin; channel < task.channels.end; ++channel) {
-        visit(lists.list(i), (channel * task.bin_count() + bin) * task.channel_stride,
+        visit(bins.first[i], (channel * task.bin_count() + bin) * task.channel_stride,
               task.pooled_offset(roi, channel) + bin);
       }
     }
@@ -160,9 +162,9 @@ void RoiPixelKernels<isa, T>::pool(const RoiTask<T>& task, Workspace<T>& workspa
     using Stored = decltype(stored);
     const auto* image = static_cast<const Stored*>(task.image);
     if (task.options.position_sensitive) {
-      for_each_sensitive_value(task, [&](Items<Tap<T>> taps, int64_t plane, int64_t value) {
+      for_each_sensitive_value(task, [&](const BinTaps<T>& taps, int64_t plane, int64_t value) {
         T sum = 0;
-        for (const Tap<T> tap : taps) sum += tap.weight * T(image[plane + tap.index * task.pixel_stride]);
+        taps.for_each([&](Tap<T> tap) { sum += tap.weight * T(image[plane + tap.index * task.pixel_stride]); });
         static_cast<Stored*>(task.pooled)[value] = Stored(sum);
       });
     } else if (task.tiled) {
@@ -182,9 +184,9 @@ void RoiPixelKernels<isa, T>::spread(const RoiTask<T>& task, Workspace<T>& works
   T* image = static_cast<T*>(task.image);
   if (task.options.position_sensitive) {
     return with_stored_type<T>(task.dtype, [&](auto stored) {
-      for_each_sensitive_value(task, [&](Items<Tap<T>> taps, int64_t plane, int64_t value) {
+      for_each_sensitive_value(task, [&](const BinTaps<T>& taps, int64_t plane, int64_t value) {
         const T grad = static_cast<const decltype(stored)*>(task.pooled)[value];
-        for (const Tap<T> tap : taps) image[plane + tap.index * task.pixel_stride] += tap.weight * grad;
+        taps.for_each([&](Tap<T> tap) { image[plane + tap.index * task.pixel_stride] += tap.weight * grad; });
       });
     });
   }

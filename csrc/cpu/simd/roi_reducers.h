@@ -106,33 +106,33 @@ C10_ALWAYS_INLINE void for_groups(int64_t count, Body&& body) {
 }
 
 // N reductions over the same taps, stored `stride` apart. `take(state, tap, n)` brings in a tap for the n-th.
-template <int N, typename Reducer, typename T, typename Take>
-C10_ALWAYS_INLINE void reduce(const Reducer& reducer, Items<Tap<T>> taps, T* target, int64_t stride, Take take) {
+template <int N, typename Reducer, typename Taps, typename T, typename Take>
+C10_ALWAYS_INLINE void reduce(const Reducer& reducer, const Taps taps, T* target, int64_t stride, Take take) {
   typename Reducer::State states[N];
 #pragma GCC unroll 8
   for (int n = 0; n < N; ++n) states[n] = reducer.start(taps.size() == 0);
-  for (const Tap<T> tap : taps) {
+  taps.for_each([&](Tap<T> tap) C10_ALWAYS_INLINE_ATTRIBUTE {
 #pragma GCC unroll 8
     for (int n = 0; n < N; ++n) take(states[n], tap, n);
-  }
+  });
 #pragma GCC unroll 8
   for (int n = 0; n < N; ++n) reducer.store(target + n * stride, states[n]);
 }
 
 // The transpose of N sums: adds vector n of `source`, weighted, at `target + n * target_stride + index * index_stride`.
-template <int N, typename T>
-C10_ALWAYS_INLINE void spread_over(Items<Tap<T>> taps, const T* source, int64_t source_stride, T* target,
+template <int N, typename Taps, typename T>
+C10_ALWAYS_INLINE void spread_over(const Taps taps, const T* source, int64_t source_stride, T* target,
                                    int64_t target_stride, int64_t index_stride, int64_t lanes = kLanes<T>) {
   Vec<T> values[N];
 #pragma GCC unroll 8
   for (int n = 0; n < N; ++n) values[n] = Vec<T>::loadu(source + n * source_stride);
-  for (const Tap<T> tap : taps) {
+  taps.for_each([&](Tap<T> tap) C10_ALWAYS_INLINE_ATTRIBUTE {
     T* at = target + tap.index * index_stride;
 #pragma GCC unroll 8
     for (int n = 0; n < N; ++n, at += target_stride) {
       store_as(at, fmadd(values[n], Vec<T>(tap.weight), load_as<T>(at, lanes)), lanes);
     }
-  }
+  });
 }
 
 // Writes `count` vectors of results into the pooled tensor: from `offset` on, each lane `lane_stride` after the last.
