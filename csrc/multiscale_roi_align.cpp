@@ -30,10 +30,12 @@ std::vector<at::Tensor> _multiscale_roi_align_backward(const at::Tensor& grad, c
 TORCH_LIBRARY_FRAGMENT(mylib, m) {
   m.def(
       "multiscale_roi_align(Tensor[] features, Tensor boxes, SymInt[2] output_size, float[] scales, int "
-      "sampling_ratio=-1, bool aligned=False, float canonical_scale=224.0, int canonical_level=4) -> Tensor");
+      "sampling_ratio=-1, bool aligned=False, float canonical_scale=224.0, int canonical_level=4) -> Tensor",
+      {at::Tag::pt2_compliant_tag});
   m.def(
       "_multiscale_roi_align_backward(Tensor grad, Tensor boxes, SymInt[] input_size, int[] channels_last, float[] "
-      "scales, int sampling_ratio, bool aligned, float canonical_scale, int canonical_level) -> Tensor[]");
+      "scales, int sampling_ratio, bool aligned, float canonical_scale, int canonical_level) -> Tensor[]",
+      {at::Tag::pt2_compliant_tag});
 }
 
 }  // namespace mylib::ops

@@ -25,10 +25,12 @@ at::Tensor _ps_roi_align_backward(const at::Tensor& grad, const at::Tensor& boxe
 TORCH_LIBRARY_FRAGMENT(mylib, m) {
   m.def(
       "ps_roi_align(Tensor input, Tensor boxes, SymInt[2] output_size, float spatial_scale=1.0, int sampling_ratio=-1) "
-      "-> Tensor");
+      "-> Tensor",
+      {at::Tag::pt2_compliant_tag});
   m.def(
       "_ps_roi_align_backward(Tensor grad, Tensor boxes, SymInt[] input_size, bool channels_last, float spatial_scale, "
-      "int sampling_ratio) -> Tensor");
+      "int sampling_ratio) -> Tensor",
+      {at::Tag::pt2_compliant_tag});
 }
 
 }  // namespace mylib::ops

@@ -23,10 +23,12 @@ at::Tensor _ps_roi_pool_backward(const at::Tensor& grad, const at::Tensor& boxes
 }  // namespace detail
 
 TORCH_LIBRARY_FRAGMENT(mylib, m) {
-  m.def("ps_roi_pool(Tensor input, Tensor boxes, SymInt[2] output_size, float spatial_scale=1.0) -> Tensor");
+  m.def("ps_roi_pool(Tensor input, Tensor boxes, SymInt[2] output_size, float spatial_scale=1.0) -> Tensor",
+        {at::Tag::pt2_compliant_tag});
   m.def(
       "_ps_roi_pool_backward(Tensor grad, Tensor boxes, SymInt[] input_size, bool channels_last, float spatial_scale) "
-      "-> Tensor");
+      "-> Tensor",
+      {at::Tag::pt2_compliant_tag});
 }
 
 }  // namespace mylib::ops

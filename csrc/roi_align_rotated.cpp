@@ -25,10 +25,12 @@ at::Tensor _roi_align_rotated_backward(const at::Tensor& grad, const at::Tensor&
 TORCH_LIBRARY_FRAGMENT(mylib, m) {
   m.def(
       "roi_align_rotated(Tensor input, Tensor boxes, SymInt[2] output_size, float spatial_scale=1.0, int "
-      "sampling_ratio=-1, bool aligned=True) -> Tensor");
+      "sampling_ratio=-1, bool aligned=True) -> Tensor",
+      {at::Tag::pt2_compliant_tag});
   m.def(
       "_roi_align_rotated_backward(Tensor grad, Tensor boxes, SymInt[] input_size, bool channels_last, float "
-      "spatial_scale, int sampling_ratio, bool aligned) -> Tensor");
+      "spatial_scale, int sampling_ratio, bool aligned) -> Tensor",
+      {at::Tag::pt2_compliant_tag});
 }
 
 }  // namespace mylib::ops

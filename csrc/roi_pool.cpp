@@ -34,14 +34,17 @@ at::Tensor _roi_pool_gather(const at::Tensor& input, const at::Tensor& boxes, co
 }  // namespace detail
 
 TORCH_LIBRARY_FRAGMENT(mylib, m) {
-  m.def("roi_pool(Tensor input, Tensor boxes, SymInt[2] output_size, float spatial_scale=1.0) -> Tensor");
+  m.def("roi_pool(Tensor input, Tensor boxes, SymInt[2] output_size, float spatial_scale=1.0) -> Tensor",
+        {at::Tag::pt2_compliant_tag});
   m.def(
       "_roi_pool_with_argmax(Tensor input, Tensor boxes, SymInt[2] output_size, float spatial_scale) -> (Tensor, "
-      "Tensor)");
+      "Tensor)",
+      {at::Tag::pt2_compliant_tag});
   m.def(
       "_roi_pool_backward(Tensor grad, Tensor boxes, SymInt[] input_size, bool channels_last, Tensor argmax) -> "
-      "Tensor");
-  m.def("_roi_pool_gather(Tensor input, Tensor boxes, Tensor argmax) -> Tensor");
+      "Tensor",
+      {at::Tag::pt2_compliant_tag});
+  m.def("_roi_pool_gather(Tensor input, Tensor boxes, Tensor argmax) -> Tensor", {at::Tag::pt2_compliant_tag});
 }
 
 }  // namespace mylib::ops

@@ -10,7 +10,16 @@ import torch
 import mylib
 from mylib._library import build_info, library_path
 
-_KEYS = ("CPU", "CUDA", "Meta", "Autograd", "AutocastCPU", "AutocastCUDA", "FuncTorchBatched")
+_KEYS = (
+    "CPU",
+    "CUDA",
+    "Meta",
+    "CompositeExplicitAutograd",
+    "Autograd",
+    "AutocastCPU",
+    "AutocastCUDA",
+    "FuncTorchBatched",
+)
 
 
 def _installed_version(package: str) -> str:
