@@ -37,7 +37,7 @@ class Case:
     peers: Callable[[], dict[str, Call]] = dict
     """Makes the other contenders, by name. Only runs on the CPU use them."""
     floor: Call | None = None
-    """The least work of the same kind: memory traffic, or a plain convolution."""
+    """The least work of the same kind: memory traffic, a sort, or a plain convolution."""
     check: Callable[[Any, Any], str | None] = difference
     """From mylib's result and the reference's: why they differ, or None."""
 

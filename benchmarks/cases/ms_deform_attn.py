@@ -38,8 +38,14 @@ def ms_deform_attn(side: int, levels: int, queries: int, *, train: bool = False,
         compiled = torch.compile(attention_by_grid_sample, dynamic=False)
         return {"torch.compile": lambda: step(compiled, shapes)}
 
+    def traffic() -> object:
+        return [tensor.detach().clone() if train else tensor.sum() for tensor in (value, where, weights)]
+
     return Case(
-        lambda ops: step(ops.ms_deform_attn, shape_tensor), lambda: step(attention_by_grid_sample, shapes), peers
+        lambda ops: step(ops.ms_deform_attn, shape_tensor),
+        lambda: step(attention_by_grid_sample, shapes),
+        peers,
+        traffic,
     )
 
 

@@ -42,6 +42,7 @@ def batched_nms(count: int, objects: int, classes: int, scale: int = 1) -> Case:
         lambda ops: ops.batched_nms(boxes, scores, labels, 0.5),
         reference=lambda: torchvision.ops.boxes._batched_nms_vanilla(boxes, scores, labels, 0.5),
         peers=lambda: {"torchvision's default": lambda: torchvision.ops.batched_nms(boxes, scores, labels, 0.5)},
+        floor=lambda: boxes[scores.argsort()],
     )
 
 
