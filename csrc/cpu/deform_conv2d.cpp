@@ -34,6 +34,19 @@ std::vector<Span> cut_into_strips(const DeformPlan<T>& plan) {
   return strips;
 }
 
+// What to fetch while a tile is multiplied: the next tile's offsets, and a share of the next chunk's input.
+template <typename T>
+Lookahead next_reads(const DeformPlan<T>& plan, const ChunkedInput<T>& input, const TileLoader<T>& loader, Span strip,
+                     int64_t chunk, int64_t tile) {
+  const int64_t tiles = ceil_div(strip.count, plan.tile_pixels), next_tile = (tile + 1) % tiles;
+  const bool last_chunk = chunk + 1 == plan.chunk_count();
+  if (last_chunk && next_tile == 0) return {};
+  Lookahead ahead =
+      loader.lookahead(piece(strip, plan.tile_pixels, next_tile), plan.offset_group_of(chunk + (next_tile == 0)));
+  if (!last_chunk) ahead.regions[2] = input.region(plan.shape, plan.channels_of(chunk + 1), strip, tile, tiles);
+  return ahead;
+}
+
 template <typename T>
 void convolve(const deform::Arguments& arguments, const at::Tensor& output) {
   const auto plan = DeformPlan<T>::for_columns(deform::shape_of(arguments));
@@ -59,10 +72,11 @@ void convolve(const deform::Arguments& arguments, const at::Tensor& output) {
         for (int64_t tile = 0; tile * plan.tile_pixels < strip.count; ++tile) {
           const Span pixels = piece(strip, plan.tile_pixels, tile);
           plan.sample(shape, loader.load(pixels, plan.offset_group_of(chunk)), input.map(channels), columns.rows());
+          Lookahead ahead = next_reads(plan, input, loader, strip, chunk, tile);
           plan.for_each_group(channels, [&](Span rows, Span filters, int64_t weight_column) {
             plan.multiply(sums.rows().from(filters.first, pixels.first - strip.first),
                           weight.from(filters.first, weight_column), columns.rows(rows.first),
-                          {filters.count, pixels.count, rows.count}, /*accumulate=*/true);
+                          {filters.count, pixels.count, rows.count}, /*accumulate=*/true, ahead);
           });
         }
       }

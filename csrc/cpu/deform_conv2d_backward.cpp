@@ -129,10 +129,11 @@ void backward_samples(const DeformPlan<T>& plan, const Arguments& arguments, con
       for (int64_t tile = 0; tile * plan.tile_pixels < outputs.count; ++tile) {
         const Span pixels = piece(outputs, plan.tile_pixels, tile);
         grad.read_planes(grad_tile.rows(), chunk_filters, pixels);
+        Lookahead ahead = loader.lookahead(pixels, offset_group);
         plan.for_each_group(channels, [&](Span rows, Span filters, int64_t) {
           plan.multiply(column_grads.rows(rows.first), weights.rows(rows.first),
                         grad_tile.rows(filters.first - chunk_filters.first), {rows.count, pixels.count, filters.count},
-                        /*accumulate=*/false);
+                        /*accumulate=*/false, ahead);
         });
         const TileSamples<T> samples = loader.load(pixels, offset_group);
         if (takes_turns && turn > 0) relay.wait_for(task - lanes, tile);
@@ -185,6 +186,10 @@ void backward_weight(const DeformPlan<T>& plan, const Arguments& arguments, cons
       for (int64_t tile = 0; tile * plan.tile_pixels < outputs.count; ++tile) {
         const Span pixels = piece(outputs, plan.tile_pixels, tile);
         plan.sample(shape, loader.load(pixels, plan.offset_group_of(chunk)), input.map(channels), columns.rows());
+        const bool last = pixels.end() == outputs.end();
+        Lookahead ahead =
+            last ? Lookahead{}
+                 : loader.lookahead(piece(outputs, plan.tile_pixels, tile + 1), plan.offset_group_of(chunk));
         few_filters ? grad.read_planes(grad_tile.rows(), chunk_filters, pixels)
                     : grad.read_pixels(grad_tile.rows(), chunk_filters, pixels);
         plan.for_each_group(channels, [&](Span rows, Span filters, int64_t) {
@@ -194,7 +199,7 @@ void backward_weight(const DeformPlan<T>& plan, const Arguments& arguments, cons
             plan.add_row_products(sums.rows(rows.first), columns.rows(rows.first), grad_tile.rows(filter), size);
           } else {
             plan.multiply(sums.rows(rows.first), columns.rows(rows.first), grad_tile.rows().from(0, filter), size,
-                          /*accumulate=*/true);
+                          /*accumulate=*/true, ahead);
           }
         });
       }

@@ -128,6 +128,17 @@ Rows<const T> PixelTensor<T>::view_planes(Rows<T> spare, Span channels, Span pix
 }
 
 template <typename T>
+Lookahead::Region PixelTensor<T>::region(Span channels, Span pixels) const {
+  Lookahead::Region result{};
+  if (!defined() || pixel_stride_ != 1) return result;
+  const int64_t size = c10::elementSize(dtype_);
+  for_each_run(channels.first, {pixels.first, 1}, [&](const char* data, Span) {
+    result = {data, channels.count, pixels.count * size, channel_stride_ * size};
+  });
+  return result;
+}
+
+template <typename T>
 void PixelTensor<T>::read_pixels(Rows<T> target, Span channels, Span pixels) const {
   for_each_run(channels.first, pixels, [&](void* data, Span run) {
     kernels_.read(target.from(run.first), {data, dtype_, pixel_stride_, channel_stride_}, run.count, channels.count);
@@ -174,6 +185,23 @@ ChunkMap<const T> ChunkedInput<T>::map(Span channels) const {
 }
 
 template <typename T>
+Lookahead::Region ChunkedInput<T>::region(const deform::Shape& shape, Span channels, Span pixels, int64_t part,
+                                          int64_t parts) const {
+  constexpr int64_t kUsualOffset = 4, kMostBytes = 128 << 10, kPieceBytes = 512;
+  const auto input_row = [&](int64_t pixel, int64_t shift) {
+    const int64_t row = shape.y.origin(pixel % shape.output_area() / shape.x.output) + shift;
+    return pixel / shape.output_area() * shape.y.input + std::clamp<int64_t>(row, 0, shape.y.input);
+  };
+  const int64_t first = input_row(pixels.first, -kUsualOffset);
+  const int64_t end = input_row(pixels.end() - 1, shape.y.kernel * shape.y.dilation + kUsualOffset);
+  const int64_t row_bytes = shape.x.input * channels.count * sizeof(T), bytes = (end - first) * row_bytes;
+  const int64_t pieces = ceil_div(bytes, parts * kPieceBytes), start = part * pieces * kPieceBytes;
+  if (in_place_ || bytes > kMostBytes || start >= bytes) return {};
+  return {reinterpret_cast<const char*>(map(channels).data) + first * row_bytes + start, pieces, kPieceBytes,
+          kPieceBytes};
+}
+
+template <typename T>
 TileLoader<T>::TileLoader(const DeformPlan<T>& plan, const deform::Arguments& arguments)
     : plan_(plan),
       offset_(plan, arguments.offset),
@@ -213,6 +241,13 @@ TileSamples<T> TileLoader<T>::load(Span pixels, int64_t offset_group) {
   first_pixel_ = pixels.first;
   offset_group_ = offset_group;
   return {round_up(pixels.count, plan_.lanes), origin_y_, origin_x_, image_, offset_rows_, mask_rows_};
+}
+
+template <typename T>
+Lookahead TileLoader<T>::lookahead(Span pixels, int64_t offset_group) const {
+  const int64_t taps = plan_.shape.taps();
+  return {
+      {offset_.region({offset_group * 2 * taps, 2 * taps}, pixels), mask_.region({offset_group * taps, taps}, pixels)}};
 }
 
 template struct DeformKernels<float>;

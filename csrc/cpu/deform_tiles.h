@@ -122,6 +122,9 @@ class PixelTensor {
   // The planes inside the tensor, if they are whole vectors of adjacent T. Otherwise they are read into `spare`.
   Rows<const T> view_planes(Rows<T> spare, Span channels, Span pixels) const;
 
+  // The start of what reading these planes would touch; nothing, unless pixels are adjacent.
+  Lookahead::Region region(Span channels, Span pixels) const;
+
   // These have a row for each pixel.
   void read_pixels(Rows<T> target, Span channels, Span pixels) const;
   void write_pixels(Rows<const T> source, Span channels, Span pixels) const;
@@ -146,6 +149,10 @@ class ChunkedInput {
 
   ChunkMap<const T> map(Span channels) const;
 
+  // One of `parts` of the rows that `pixels` will sample if offsets are moderate; nothing, if they are too many to
+  // cache.
+  Lookahead::Region region(const deform::Shape& shape, Span channels, Span pixels, int64_t part, int64_t parts) const;
+
  private:
   const T* in_place_ = nullptr;
   Scratch<T> copy_;
@@ -160,6 +167,9 @@ class TileLoader {
 
   // Reads only what differs from the last call. The result lasts until the next.
   TileSamples<T> load(Span pixels, int64_t offset_group);
+
+  // What `load` would read, in the first two regions.
+  Lookahead lookahead(Span pixels, int64_t offset_group) const;
 
  private:
   void find_origins(Span pixels);

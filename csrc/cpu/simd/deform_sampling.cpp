@@ -3,8 +3,7 @@
 // points at zeros, which needs no branch and cannot leak a NaN pixel.
 #include "cpu/simd/deform_sampling.h"
 
-#include "cpu/simd/lane_transpose.h"
-#include "cpu/simd/prefetch.h"
+#include "cpu/simd/transpose.h"
 #include "cpu/simd/vec.h"
 
 namespace mylib::cpu {
@@ -43,8 +42,6 @@ struct alignas(64) TapCells {
     const T* mask = tile.mask.data ? tile.mask[tap] : nullptr;
     for (int64_t i = 0, pixels = tile.pixels; i < pixels; i += kLanes<T>) {
       const auto load = [i](const T* row) { return Vec<T>::loadu(row + i); };
-      // Rows that are read in place go on into the next tile.
-      for (const T* row : {offset_y, offset_x, mask ? mask : offset_x}) prefetch(row, i + pixels, 1);
       const auto y = deform::locate<use, VectorMath>(load(origin_y) + tap_y + load(offset_y), height);
       const auto x = deform::locate<use, VectorMath>(load(origin_x) + tap_x + load(offset_x), width);
       const auto scaled = deform::bilinear_weights(y.fraction, x.fraction, mask ? load(mask) : Vec<T>(1));
@@ -76,8 +73,17 @@ class alignas(64) CornerAddresses {
     for (int64_t i = 0; i < pixels_; ++i) image_starts_[i] = start + (tile.image[i] - map.first_image) * image_bytes;
   }
 
-  // Unsigned arithmetic, written for the compiler to vectorise.
   void find(const TapCells<std::remove_const_t<T>>& cells) {
+    const bool small_image = (height_ + uintptr_t{2}) * (width_ + 2) * pixel_bytes_ <= INT32_MAX;
+    small_image ? find_with<int32_t>(cells) : find_with<int64_t>(cells);
+  }
+
+  C10_ALWAYS_INLINE T* at(int corner, int64_t pixel) const { return reinterpret_cast<T*>(addresses_[corner][pixel]); }
+
+ private:
+  // Written for the compiler to vectorise. `Bytes` holds any distance within an image.
+  template <typename Bytes>
+  void find_with(const TapCells<std::remove_const_t<T>>& cells) {
     const uint32_t height = height_, width = width_;
     const uintptr_t pixel_bytes = pixel_bytes_, row_bytes = width * pixel_bytes, elsewhere = elsewhere_;
     const auto all_if = [](bool condition) { return -static_cast<int32_t>(condition); };
@@ -85,7 +91,7 @@ class alignas(64) CornerAddresses {
       const int32_t y = static_cast<int32_t>(cells.top[i]), x = static_cast<int32_t>(cells.left[i]);
       const int32_t top = all_if(uint32_t(y) < height), bottom = all_if(uint32_t(y + 1) < height);
       const int32_t left = all_if(uint32_t(x) < width), right = all_if(uint32_t(x + 1) < width);
-      const uintptr_t first = image_starts_[i] + (int64_t{y} * int32_t(width) + x) * pixel_bytes;
+      const uintptr_t first = image_starts_[i] + intptr_t{y * Bytes(row_bytes) + x * Bytes(pixel_bytes)};
       addresses_[0][i] = elsewhere + (first & intptr_t{top & left});
       addresses_[1][i] = elsewhere + ((first + pixel_bytes) & intptr_t{top & right});
       addresses_[2][i] = elsewhere + ((first + row_bytes) & intptr_t{bottom & left});
@@ -93,9 +99,6 @@ class alignas(64) CornerAddresses {
     }
   }
 
-  C10_ALWAYS_INLINE T* at(int corner, int64_t pixel) const { return reinterpret_cast<T*>(addresses_[corner][pixel]); }
-
- private:
   uintptr_t addresses_[4][kMaxTilePixels];
   uintptr_t image_starts_[kMaxTilePixels];  // relative to `elsewhere_`
   int64_t pixels_;

@@ -1,9 +1,8 @@
 #include "cpu/simd/matrix_tiles.h"
 
-#include <ATen/cpu/vec/functional.h>
-
 #include "common/host_device.h"
-#include "cpu/simd/lane_transpose.h"
+#include "cpu/simd/prefetch.h"
+#include "cpu/simd/transpose.h"
 #include "cpu/simd/vec.h"
 
 namespace mylib::cpu {
@@ -70,17 +69,27 @@ C10_NOINLINE void multiply_block(Rows<T> c, Rows<const T> a, Rows<const T> b, in
   }
 }
 
+C10_ALWAYS_INLINE void fetch_a_row(Lookahead& ahead) {
+  for (Lookahead::Region& region : ahead.regions) {
+    if (region.rows == 0) continue;
+    prefetch(region.data, --region.rows * region.pitch_bytes, region.row_bytes);
+    return;
+  }
+}
+
 // kRows rows of `a` stay in the first-level cache while all of `b` streams past them.
 template <int kRows, int kVectors, typename T>
-void multiply_band(Rows<T> c, Rows<const T> a, Rows<const T> b, int64_t width, int64_t depth, bool accumulate) {
+void multiply_band(Rows<T> c, Rows<const T> a, Rows<const T> b, int64_t width, int64_t depth, bool accumulate,
+                   Lookahead& ahead) {
   constexpr int64_t kStep = kVectors * kLanes<T>;
   int64_t done = 0;
   for (; done + kStep <= width; done += kStep) {
+    fetch_a_row(ahead);
     multiply_block<kRows, kVectors>(c.from(0, done), a, b.from(0, done), depth, accumulate);
   }
   if constexpr (kVectors > 1) {
     if (done == width) return;
-    multiply_band<kRows, kVectors / 2>(c.from(0, done), a, b.from(0, done), width - done, depth, accumulate);
+    multiply_band<kRows, kVectors / 2>(c.from(0, done), a, b.from(0, done), width - done, depth, accumulate, ahead);
   }
 }
 
@@ -136,23 +145,24 @@ void MatrixKernels<isa, T>::write(StoredMatrix target, Rows<const T> source, int
 }
 
 template <Isa isa, typename T>
-void MatrixKernels<isa, T>::multiply(Rows<T> c, Rows<const T> a, Rows<const T> b, ProductSize size, bool accumulate) {
+void MatrixKernels<isa, T>::multiply(Rows<T> c, Rows<const T> a, Rows<const T> b, ProductSize size, bool accumulate,
+                                     Lookahead& ahead) {
   const int64_t width = round_up(size.n, kLanes<T>);
   // Fewer rows take wider blocks, to keep enough independent sums in flight.
   constexpr int kWide = kBlockVectors == 1 ? 2 : 4;
   for (int64_t row = 0; row < size.m;) {
     const int64_t left = size.m - row;
     if (left >= kBlockRows && left != 8) {  // 4 + 4 is faster than 6 + 2
-      multiply_band<kBlockRows, kBlockVectors>(c.from(row), a.from(row), b, width, size.k, accumulate);
+      multiply_band<kBlockRows, kBlockVectors>(c.from(row), a.from(row), b, width, size.k, accumulate, ahead);
       row += kBlockRows;
     } else if (left >= 4) {
-      multiply_band<4, kBlockVectors>(c.from(row), a.from(row), b, width, size.k, accumulate);
+      multiply_band<4, kBlockVectors>(c.from(row), a.from(row), b, width, size.k, accumulate, ahead);
       row += 4;
     } else if (left >= 2) {
-      multiply_band<2, kWide>(c.from(row), a.from(row), b, width, size.k, accumulate);
+      multiply_band<2, kWide>(c.from(row), a.from(row), b, width, size.k, accumulate, ahead);
       row += 2;
     } else {
-      multiply_band<1, kWide>(c.from(row), a.from(row), b, width, size.k, accumulate);
+      multiply_band<1, kWide>(c.from(row), a.from(row), b, width, size.k, accumulate, ahead);
       row += 1;
     }
   }

@@ -32,6 +32,15 @@ struct ProductSize {
   int64_t m, n, k;
 };
 
+// Memory to bring into cache during a product, which leaves the bus idle. Each block of the product fetches a row.
+struct Lookahead {
+  struct Region {
+    const char* data;
+    int64_t rows, row_bytes, pitch_bytes;
+  };
+  Region regions[3];
+};
+
 template <Isa, typename T>
 struct MatrixKernels {
   static int64_t lanes();
@@ -47,7 +56,8 @@ struct MatrixKernels {
 
   // c = a b, or c += a b. n is rounded up to whole vectors, for which b and c must have room. The value of an element
   // does not depend on m, n or its place in the matrix.
-  static void multiply(Rows<T> c, Rows<const T> a, Rows<const T> b, ProductSize size, bool accumulate);
+  static void multiply(Rows<T> c, Rows<const T> a, Rows<const T> b, ProductSize size, bool accumulate,
+                       Lookahead& ahead);
 
   // c += a bᵀ, for an n that would not fill a vector. Here k is rounded up, and both operands are padded with zeros.
   static void add_row_products(Rows<T> c, Rows<const T> a, Rows<const T> b, ProductSize size);
