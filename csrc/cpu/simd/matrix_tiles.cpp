@@ -44,7 +44,7 @@ void copy_transposed(Rows<Target> target, Rows<const Source> source, int64_t row
 }
 
 template <int kRows, int kVectors, typename T>
-C10_NOINLINE void multiply_block(Rows<T> c, Rows<const T> a, Rows<const T> b, int64_t depth, bool accumulate) {
+C10_ALWAYS_INLINE void multiply_block(Rows<T> c, Rows<const T> a, Rows<const T> b, int64_t depth, bool accumulate) {
   Vec<T> sums[kRows][kVectors];
   for (auto& row : sums) {
     for (Vec<T>& sum : row) sum = Vec<T>(0);
@@ -79,8 +79,8 @@ C10_ALWAYS_INLINE void fetch_a_row(Lookahead& ahead) {
 
 // kRows rows of `a` stay in the first-level cache while all of `b` streams past them.
 template <int kRows, int kVectors, typename T>
-void multiply_band(Rows<T> c, Rows<const T> a, Rows<const T> b, int64_t width, int64_t depth, bool accumulate,
-                   Lookahead& ahead) {
+C10_NOINLINE void multiply_band(Rows<T> c, Rows<const T> a, Rows<const T> b, int64_t width, int64_t depth,
+                                bool accumulate, Lookahead& ahead) {
   constexpr int64_t kStep = kVectors * kLanes<T>;
   int64_t done = 0;
   for (; done + kStep <= width; done += kStep) {
