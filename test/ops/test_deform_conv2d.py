@@ -1,5 +1,6 @@
 import itertools
 import math
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from records import all_records, assert_identical, assert_matches, map_tensors
 
+from benchmarks.timing import peak_bytes
 from mylib import ops
 
 RECORD = all_records()["deform_conv2d"]
@@ -288,3 +290,12 @@ def test_a_map_of_more_than_two_billion_pixels():
     output = ops.deform_conv2d(image, offset, torch.ones(1, 1, 1, 1), stride=side)
     assert output.item() == 4.5
     assert torch.autograd.grad(output, offset)[0].flatten().tolist() == [6, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_memory_is_far_below_the_column_matrix():
+    torch.set_num_threads(2)
+    arguments = call((1, 64, 96, 96), 8, kernel=7)  # its columns would take 116 MB
+    result_bytes = sum(tensor.nbytes for tensor in results(arguments))
+    scratch = peak_bytes(lambda: results(arguments), "cpu") - result_bytes
+    assert scratch < 2 * arguments["input"].nbytes + (6 << 20)
