@@ -26,7 +26,7 @@ def declare_tracker() -> nn.Module:
         seen = L.conv2d(change, HIDDEN, 4, stride=2, padding=1, act="relu")
         update, reset = L.conv2d([seen, state], 2 * HIDDEN, 3, padding=1, act="sigmoid").chunk(2, dim=1)
         candidate = L.deform_conv2d([seen, reset * state], HIDDEN, 3, padding=1, act="tanh")
-        new_state = torch.lerp(state, candidate, update)
+        new_state = state.lerp(candidate, update)
         belief = L.conv2d(new_state, 1, 3, padding=1).flatten(1).mul(4).softmax(1)
         position = belief @ torch.cartesian_prod(CELLS, CELLS)
 

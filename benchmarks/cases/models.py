@@ -39,8 +39,8 @@ def with_and_without(run: Callable[[], Any], model: nn.Module | None = None) -> 
     return Case(switched, plain)
 
 
-def torchvision_detector(name: str, **options: float) -> Case:
-    model, image = calibrated(get_model(name, weights_backbone=None, **options), 320), photo(512)
+def torchvision_detector(name: str) -> Case:
+    model, image = calibrated(get_model(name, weights_backbone=None), 320), photo(512)
     return with_and_without(lambda: model(image)[0]["scores"])
 
 
@@ -68,14 +68,11 @@ def rt_detr() -> Case:
     return with_and_without(lambda: model(pixel_values=image).logits, model)
 
 
-# Random weights give every class about the same score. These thresholds lie just above it, so that some boxes pass.
 _MODELS: dict[str, Callable[[], Case]] = {
-    "faster-r-cnn-resnet50": partial(torchvision_detector, "fasterrcnn_resnet50_fpn", box_score_thresh=0.015),
-    "faster-r-cnn-mobilenet": partial(
-        torchvision_detector, "fasterrcnn_mobilenet_v3_large_fpn", box_score_thresh=0.015
-    ),
-    "mask-r-cnn-resnet50": partial(torchvision_detector, "maskrcnn_resnet50_fpn", box_score_thresh=0.015),
-    "retinanet-resnet50": partial(torchvision_detector, "retinanet_resnet50_fpn", score_thresh=0.01),
+    "faster-r-cnn-resnet50": partial(torchvision_detector, "fasterrcnn_resnet50_fpn"),
+    "faster-r-cnn-mobilenet": partial(torchvision_detector, "fasterrcnn_mobilenet_v3_large_fpn"),
+    "mask-r-cnn-resnet50": partial(torchvision_detector, "maskrcnn_resnet50_fpn"),
+    "retinanet-resnet50": partial(torchvision_detector, "retinanet_resnet50_fpn"),
     "ssdlite": partial(torchvision_detector, "ssdlite320_mobilenet_v3_large"),
     "mtcnn": mtcnn,
     "deformable-detr": deformable_detr,

@@ -132,6 +132,14 @@ def test_onnx_runtime_agrees_at_any_count(case):
     assert_runs_alike(program, model, *map(make_inputs, counts))
 
 
+def test_the_documented_differences_of_nms():
+    model, scores = Model(lambda boxes, scores: ops.nms(boxes, scores, 0.3)).eval(), torch.tensor([0.9, 0.8])
+    program = torch.onnx.export(model, (boxes(2), scores), verbose=False)
+    at_threshold, inverted = torch.tensor([[[0.0, 0, 10, 1], [0, 0, 3, 1]], [[9, 9, 0, 0], [0, 0, 9, 9]]])
+    assert [model(case, scores)[0].tolist() for case in (at_threshold, inverted)] == [[0], [0, 1]]
+    assert [program(case, scores)[0].tolist() for case in (at_threshold, inverted)] == [[0, 1], [0]]
+
+
 def test_the_table_translates_a_program_that_is_already_exported():
     def detect(x, rois, scores):
         return ops.roi_align(x, rois[ops.nms(rois[:, 1:], scores, 0.3)], 2, 0.25).sum(1)
