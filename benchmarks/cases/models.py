@@ -18,13 +18,14 @@ def photo(side: int) -> Tensor:
     return nn.functional.interpolate(torch.from_numpy(astronaut()).permute(2, 0, 1)[None] / 255, side, mode="area")
 
 
-def calibrated(detector: nn.Module, side: int) -> nn.Module:
+def calibrated(detector: Any, side: int) -> nn.Module:
     """Sets the batch norms' statistics, without which random weights give features that vanish or explode."""
     for module in detector.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0
+    image = detector.transform.normalize(photo(side))
     with torch.no_grad():
-        detector.get_submodule("backbone").train()(torch.cat([photo(side), photo(side).flip(3)]))
+        detector.backbone.train()(torch.cat([image, image.flip(3)]))
     return detector.eval()
 
 
@@ -39,8 +40,8 @@ def with_and_without(run: Callable[[], Any], model: nn.Module | None = None) -> 
     return Case(switched, plain)
 
 
-def torchvision_detector(name: str) -> Case:
-    model, image = calibrated(get_model(name, weights_backbone=None), 320), photo(512)
+def torchvision_detector(name: str, **options: float) -> Case:
+    model, image = calibrated(get_model(name, weights_backbone=None, **options), 320), photo(512)
     return with_and_without(lambda: model(image)[0]["scores"])
 
 
@@ -68,11 +69,14 @@ def rt_detr() -> Case:
     return with_and_without(lambda: model(pixel_values=image).logits, model)
 
 
+# Random weights score every class near 0.01, so the default thresholds would leave NMS nothing to do.
 _MODELS: dict[str, Callable[[], Case]] = {
-    "faster-r-cnn-resnet50": partial(torchvision_detector, "fasterrcnn_resnet50_fpn"),
-    "faster-r-cnn-mobilenet": partial(torchvision_detector, "fasterrcnn_mobilenet_v3_large_fpn"),
-    "mask-r-cnn-resnet50": partial(torchvision_detector, "maskrcnn_resnet50_fpn"),
-    "retinanet-resnet50": partial(torchvision_detector, "retinanet_resnet50_fpn"),
+    "faster-r-cnn-resnet50": partial(torchvision_detector, "fasterrcnn_resnet50_fpn", box_score_thresh=0.02),
+    "faster-r-cnn-mobilenet": partial(
+        torchvision_detector, "fasterrcnn_mobilenet_v3_large_fpn", box_score_thresh=0.013
+    ),
+    "mask-r-cnn-resnet50": partial(torchvision_detector, "maskrcnn_resnet50_fpn", box_score_thresh=0.02),
+    "retinanet-resnet50": partial(torchvision_detector, "retinanet_resnet50_fpn", score_thresh=0.0105),
     "ssdlite": partial(torchvision_detector, "ssdlite320_mobilenet_v3_large"),
     "mtcnn": mtcnn,
     "deformable-detr": deformable_detr,
