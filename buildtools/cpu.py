@@ -35,7 +35,7 @@ class Toolchain:
 
     @property
     def instruction_sets(self) -> dict[str, list[str]]:
-        return _X86_SETS if self.machine in ("x86_64", "AMD64") else {"DEFAULT": []}
+        return _X86_SETS if self.machine in ("x86_64", "AMD64") else {"DEFAULT": ["-Wno-psabi"]}
 
     @property
     def includes(self) -> list[str]:

@@ -69,10 +69,18 @@ def _infer_scales(maps: list[Tensor], image_shapes: list[tuple[int, int]]) -> li
     """The power of two nearest to each map's share of the largest image. Padding inflates it: the smaller axis wins."""
     height, width = 0, 0
     for shape in image_shapes:
-        height, width = max(height, shape[0]), max(width, shape[1])
+        height, width = max(height, _unbounded(shape[0])), max(width, _unbounded(shape[1]))
     if height <= 0 or width <= 0:
         raise ValueError(f"MultiScaleRoIAlign: image_shapes must hold a positive (height, width), got {image_shapes}")
     return [min(_nearest_power_of_two(m.shape[-2], height), _nearest_power_of_two(m.shape[-1], width)) for m in maps]
+
+
+def _unbounded(size: int) -> int:
+    """A numpy or tensor integer could overflow."""
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a branch on this test alone)
+        if isinstance(size, torch.SymInt):
+            return size
+    return int(size)
 
 
 def _nearest_power_of_two(numerator: int, denominator: int) -> float:

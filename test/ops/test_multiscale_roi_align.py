@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -60,6 +61,12 @@ def test_given_scales_override_the_image_shapes():
     maps, boxes, scales = pyramid(), [some_boxes(5)], [1 / 8, 1 / 16, 1 / 32, 1 / 64]
     expected = ops.multiscale_roi_align([maps[name] for name in NAMES], boxes, 2, scales, 2)
     assert torch.equal(ops.MultiScaleRoIAlign(NAMES, 2, 2, scales=scales)(maps, boxes, [(64, 96)]), expected)
+
+
+@pytest.mark.parametrize("shapes", [np.array([[64, 96]], np.int16), torch.tensor([[64, 96]], dtype=torch.uint8)])
+def test_image_shapes_may_be_narrow_integers(shapes):
+    module, inputs = ops.MultiScaleRoIAlign(NAMES, 2, 2), (pyramid(), [some_boxes(5)])
+    assert torch.equal(module(*inputs, shapes), module(*inputs, [(64, 96)]))
 
 
 def test_unknown_names_and_empty_images_are_errors():
