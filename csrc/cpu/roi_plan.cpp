@@ -15,6 +15,7 @@ namespace {
 
 constexpr int64_t kBoxesPerStore = 32;
 constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kMostPaddedPixels = 1 << 13;  // a tile pads its channels, which in a larger one could outweigh a copy
 constexpr double kTapsWorthThreads = 5e4;
 
 enum class Layout { kPlanes, kPixels, kTiled };
@@ -30,6 +31,10 @@ Map choose_layout(const at::Tensor& map, const roi::Options& options, int64_t la
   if (has_plane_kernel && map.stride(3) == 1) return {map, Layout::kPlanes};
   const bool even_pixels = height == 1 || width == 1 || map.stride(2) == width * map.stride(3);
   if (even_pixels && (map.stride(1) == 1 || map.size(1) == 1)) return {map, Layout::kPixels};
+  const bool narrow = options.method != roi::Method::kRotated && width < lanes && !options.position_sensitive;
+  if (narrow && map.size(1) % lanes != 0 && height * width > kMostPaddedPixels) {
+    return {map.contiguous(at::MemoryFormat::ChannelsLast), Layout::kPixels};
+  }
   const Layout planar = options.position_sensitive ? Layout::kPixels : Layout::kTiled;
   return {map.contiguous(), has_plane_kernel ? Layout::kPlanes : planar};
 }
@@ -57,6 +62,7 @@ class Plan {
   Plan(const roi::Call& call, const PlacedBoxes& boxes, at::TensorList maps, const at::Tensor& pooled, bool backward)
       : options_(options_for(call, boxes)),
         backward_(backward),
+        given_maps_(maps),
         pooled_(pooled),
         batch_(maps[0].size(0)),
         channels_(pooled.size(1)),
@@ -92,6 +98,9 @@ class Plan {
       }
     };
     parallel_workers(task_count_, work, threaded_);
+    for (size_t i = 0; i < maps_.size(); ++i) {
+      if (backward_ && !maps_[i].tensor.is_same(given_maps_[i])) given_maps_[i].copy_(maps_[i].tensor);
+    }
   }
 
  private:
@@ -259,6 +268,7 @@ class Plan {
 
   const roi::Options options_;
   const bool backward_;
+  const at::TensorList given_maps_;
   const at::Tensor& pooled_;
   const int64_t batch_, channels_, rows_, columns_, lanes_;
   const bool rows_in_lanes_;

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.modules.utils import _pair
 
-from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules, size_pair
 
 __all__ = ["MultiScaleRoIAlign", "multiscale_roi_align"]
 
 torch.fx.wrap("_pyramid_table")
 torch.fx.wrap("_select_maps")
 torch.fx.wrap("_infer_scales")
-torch.fx.wrap("_pair")
+torch.fx.wrap("size_pair")
 register_vmap_rules("multiscale_roi_align")
 
 
@@ -45,7 +44,7 @@ def multiscale_roi_align(
     """
     table = _pyramid_table(features, boxes)
     return torch.ops.mylib.multiscale_roi_align(
-        features, table, _pair(output_size), scales, sampling_ratio, aligned, canonical_scale, canonical_level
+        features, table, size_pair(output_size), scales, sampling_ratio, aligned, canonical_scale, canonical_level
     )
 
 
@@ -113,7 +112,7 @@ class MultiScaleRoIAlign(RoIModule):
     ) -> None:
         super().__init__()
         self.featmap_names = list(featmap_names)
-        self.output_size = _pair(output_size)
+        self.output_size = tuple(size_pair(output_size))
         self.sampling_ratio = sampling_ratio
         self.canonical_scale = canonical_scale
         self.canonical_level = canonical_level
@@ -133,5 +132,5 @@ class MultiScaleRoIAlign(RoIModule):
             self.sampling_ratio,
             False,
             float(self.canonical_scale),
-            self.canonical_level,
+            int(self.canonical_level),
         )

@@ -2,14 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn.modules.utils import _pair
 
-from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules, size_pair
 
 __all__ = ["PSRoIAlign", "ps_roi_align"]
 
 torch.fx.wrap("box_table")
-torch.fx.wrap("_pair")
+torch.fx.wrap("size_pair")
 register_vmap_rules("ps_roi_align")
 
 
@@ -34,7 +33,7 @@ def ps_roi_align(
         A contiguous [K, C, height, width] tensor.
     """
     table = box_table("ps_roi_align", boxes, input)
-    return torch.ops.mylib.ps_roi_align(input, table, _pair(output_size), spatial_scale, sampling_ratio)
+    return torch.ops.mylib.ps_roi_align(input, table, size_pair(output_size), spatial_scale, sampling_ratio)
 
 
 class PSRoIAlign(RoIModule):

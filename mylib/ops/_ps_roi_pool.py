@@ -2,14 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn.modules.utils import _pair
 
-from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules, size_pair
 
 __all__ = ["PSRoIPool", "ps_roi_pool"]
 
 torch.fx.wrap("box_table")
-torch.fx.wrap("_pair")
+torch.fx.wrap("size_pair")
 register_vmap_rules("ps_roi_pool")
 
 
@@ -27,7 +26,7 @@ def ps_roi_pool(input: Tensor, boxes: Boxes, output_size: BroadcastingList2[int]
         A contiguous [K, C, height, width] tensor.
     """
     table = box_table("ps_roi_pool", boxes, input)
-    return torch.ops.mylib.ps_roi_pool(input, table, _pair(output_size), spatial_scale)
+    return torch.ops.mylib.ps_roi_pool(input, table, size_pair(output_size), spatial_scale)
 
 
 class PSRoIPool(RoIModule):

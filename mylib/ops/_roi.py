@@ -2,20 +2,27 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.utils import _pair
 
 from mylib.ops._batching import map_by_loop
 
 if TYPE_CHECKING:
     _Item = TypeVar("_Item")
-    BroadcastingList2 = _Item | Sequence[_Item]
+    BroadcastingList2: TypeAlias = _Item | Sequence[_Item]
 else:
     BroadcastingList2 = torch.jit.annotations.BroadcastingList2  # one value or a pair; TorchScript knows it by name
 
 Boxes = Tensor | list[Tensor]
+
+
+def size_pair(size: BroadcastingList2[int]) -> list[int]:
+    if torch.jit.is_tracing():  # sizes are tensors there, which a list of ints cannot hold
+        return [int(side) for side in _pair(size)]
+    return _pair(size)
 
 
 def box_table(op: str, boxes: Boxes, like: Tensor, coordinates: int = 4) -> Tensor:

@@ -2,14 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn.modules.utils import _pair
 
-from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules, size_pair
 
 __all__ = ["RoIAlign", "roi_align"]
 
 torch.fx.wrap("box_table")
-torch.fx.wrap("_pair")
+torch.fx.wrap("size_pair")
 register_vmap_rules("roi_align")
 
 
@@ -37,7 +36,7 @@ def roi_align(
         A contiguous [K, C, height, width] tensor.
     """
     table = box_table("roi_align", boxes, input)
-    return torch.ops.mylib.roi_align(input, table, _pair(output_size), spatial_scale, sampling_ratio, aligned)
+    return torch.ops.mylib.roi_align(input, table, size_pair(output_size), spatial_scale, sampling_ratio, aligned)
 
 
 class RoIAlign(RoIModule):

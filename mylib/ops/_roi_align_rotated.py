@@ -2,14 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn.modules.utils import _pair
 
-from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules, size_pair
 
 __all__ = ["RoIAlignRotated", "roi_align_rotated"]
 
 torch.fx.wrap("box_table")
-torch.fx.wrap("_pair")
+torch.fx.wrap("size_pair")
 register_vmap_rules("roi_align_rotated")
 
 
@@ -37,7 +36,9 @@ def roi_align_rotated(
         A contiguous [K, C, height, width] tensor.
     """
     table = box_table("roi_align_rotated", boxes, input, 5)
-    return torch.ops.mylib.roi_align_rotated(input, table, _pair(output_size), spatial_scale, sampling_ratio, aligned)
+    return torch.ops.mylib.roi_align_rotated(
+        input, table, size_pair(output_size), spatial_scale, sampling_ratio, aligned
+    )
 
 
 class RoIAlignRotated(RoIModule):

@@ -2,14 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn.modules.utils import _pair
 
-from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules, size_pair
 
 __all__ = ["RoIPool", "roi_pool"]
 
 torch.fx.wrap("box_table")
-torch.fx.wrap("_pair")
+torch.fx.wrap("size_pair")
 register_vmap_rules("roi_pool", looped=["_roi_pool_with_argmax", "_roi_pool_backward", "_roi_pool_gather"])
 
 
@@ -27,7 +26,7 @@ def roi_pool(input: Tensor, boxes: Boxes, output_size: BroadcastingList2[int], s
         A contiguous [K, C, height, width] tensor.
     """
     table = box_table("roi_pool", boxes, input)
-    return torch.ops.mylib.roi_pool(input, table, _pair(output_size), spatial_scale)
+    return torch.ops.mylib.roi_pool(input, table, size_pair(output_size), spatial_scale)
 
 
 class RoIPool(RoIModule):

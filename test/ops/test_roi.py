@@ -212,6 +212,18 @@ def test_boxes_get_no_gradient_and_the_input_may_change_afterwards(name, device)
     assert box_gradient is None and gradient.sum().item() == pytest.approx(pooled.numel())
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_call_may_take_its_output_size_from_a_shape():
+    inputs = features(1, 3, 4, 6), table([[0, 0, 0, 4, 4]])
+    traced = torch.jit.trace(lambda x, boxes: ops.roi_align(x, boxes, (x.shape[2], x.shape[3])), inputs)
+    assert torch.equal(traced(*inputs), ops.roi_align(*inputs, (4, 6)))
+
+
+@pytest.mark.parametrize("name", ["roi_align", "roi_pool"])
+def test_a_long_narrow_map_matches_the_reference(name):
+    check_against_reference(name, arguments_for(name, features(2, 3, 9000, 3), table([[1, 0, 8950, 2, 8990]]), [5, 2]))
+
+
 def test_ps_roi_pool_has_the_gradient_of_its_forward_at_the_edge():
     input, boxes = features(1, 4, 4, 4, dtype=torch.float64).requires_grad_(), table([[0, 0, 0, 4, 4]]).double()
     torch.testing.assert_close(ops.ps_roi_pool(input, boxes, 2), torchvision.ops.ps_roi_pool(input, boxes, 2))
