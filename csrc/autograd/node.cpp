@@ -13,6 +13,7 @@
 namespace mylib::autograd {
 namespace {
 
+namespace ca = torch::dynamo::autograd;
 namespace ta = torch::autograd;
 
 class OperatorNode final : public ta::Node {
@@ -39,17 +40,36 @@ class OperatorNode final : public ta::Node {
   }
 
   // The key of compiled autograd's cache.
-  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override {
+  void compiled_args(ca::CompiledNodeArgs& args) const override {
     args.collect(name());
     for (size_t i = 0; i < tensors_.size(); ++i) args.collect(tensors_[i], is_output_[i]);
     args.collect(sizes_);
     for (const c10::IValue& constant : constants_) args.collect(constant, /*nested=*/true);
   }
 
-  Tensors apply_with_saved(const Tensors& grads, torch::dynamo::autograd::SwapSavedVariables& swap) override {
+  // Compiled autograd passes placeholders without shapes, so the rule goes into its graph as a function to call later.
+  Tensors apply_with_saved(const Tensors& grads, ca::SwapSavedVariables& swap) override {
     swap.before(tensors_);
     swap.before(sizes_);
-    Tensors result = apply(Tensors(grads));
+    const Tensors tensors = unpacked();
+    std::vector<c10::IValue> arguments(tensors.begin(), tensors.end());
+    arguments.insert(arguments.end(), sizes_.begin(), sizes_.end());
+    std::vector<c10::TypePtr> schema(tensors.size(), c10::TensorType::get());
+    schema.resize(arguments.size(), c10::SymIntType::get());
+
+    const auto rule = [backward = backward_, constants = constants_, needed = needed_gradients(),
+                       count = tensors.size()](const Tensors& grads, const std::vector<c10::IValue>& values) {
+      Saved saved{{}, {}, constants};
+      for (size_t i = 0; i < count; ++i) saved.tensors.push_back(values[i].toTensor());
+      for (size_t i = count; i < values.size(); ++i) saved.sizes.push_back(values[i].toSymInt());
+      return run(backward, grads, saved, needed);
+    };
+    const auto& compiler = ca::getPyCompilerInterface();
+    const std::string function =
+        compiler->bind_function(swap.get_py_compiler(), name(), rule, schema, /*is_custom_function=*/true);
+    const auto edges = ca::get_input_metadata(next_edges());
+    Tensors result = compiler->call_function(swap.get_py_compiler(), "apply_functional", function, grads, arguments,
+                                             ca::IValuePacker<std::decay_t<decltype(edges)>>::pack(edges));
     swap.after(tensors_);
     swap.after(sizes_);
     return result;
@@ -57,17 +77,25 @@ class OperatorNode final : public ta::Node {
 
  private:
   Tensors apply(Tensors&& grads) override {
-    if (std::none_of(grads.begin(), grads.end(), [](const at::Tensor& grad) { return grad.defined(); })) {
-      return Tensors(num_outputs());
-    }
-    Saved saved{{}, sizes_, constants_};
-    {
-      const std::lock_guard<std::mutex> lock(mutex_);
-      for (const ta::SavedVariable& tensor : tensors_) saved.tensors.push_back(tensor.unpack(getptr()));
-    }
+    return run(backward_, grads, {unpacked(), sizes_, constants_}, needed_gradients());
+  }
+
+  static Tensors run(Backward backward, const Tensors& grads, const Saved& saved, const std::vector<bool>& needed) {
+    const bool any = std::any_of(grads.begin(), grads.end(), [](const at::Tensor& grad) { return grad.defined(); });
+    return any ? backward(grads, saved, needed) : Tensors(needed.size());
+  }
+
+  Tensors unpacked() {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    Tensors tensors;
+    for (const ta::SavedVariable& tensor : tensors_) tensors.push_back(tensor.unpack(getptr()));
+    return tensors;
+  }
+
+  std::vector<bool> needed_gradients() const {
     std::vector<bool> needed(num_outputs());
     for (size_t i = 0; i < needed.size(); ++i) needed[i] = task_should_compute_output(i);
-    return backward_(grads, saved, needed);
+    return needed;
   }
 
   const char* name_;
