@@ -6,11 +6,11 @@ import pickle
 
 import pytest
 import torch
-from mylib import ops
 from records import all_records, as_tuple, assert_identical, map_tensors
 from support.calls import private_calls
 
 from contract import for_records
+from mylib import ops
 
 
 def name_in(schema: str) -> str:

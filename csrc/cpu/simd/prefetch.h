@@ -13,7 +13,8 @@ C10_ALWAYS_INLINE void prefetch([[maybe_unused]] const T* here, [[maybe_unused]]
                                 [[maybe_unused]] int64_t count) {
 #if defined(__GNUC__)
   const uintptr_t start = reinterpret_cast<uintptr_t>(here) + ahead * sizeof(T);
-  for (uintptr_t byte = 0; byte < count * sizeof(T); byte += 64) __builtin_prefetch(reinterpret_cast<void*>(start + byte));
+  for (uintptr_t byte = 0; byte < count * sizeof(T); byte += 64)
+    __builtin_prefetch(reinterpret_cast<void*>(start + byte));
 #endif
 }
 
