@@ -29,11 +29,12 @@ def soft_nms(count: int, objects: int, method: str, scale: int = 1) -> Case:
 
     boxes, scores, _ = detections(count * scale, objects * scale, 1000 * scale**0.5, (16, 400))
     boxes = boxes.round()  # OpenCV takes whole numbers only
-    arrays = torchvision.ops.box_convert(boxes, "xyxy", "xywh").int().numpy(), scores.numpy()
+    rectangles = torchvision.ops.box_convert(boxes, "xyxy", "xywh").int().numpy()
+    confidences: Any = scores.numpy()  # OpenCV's stubs leave out the arrays that it takes
     code = getattr(cv2.dnn, f"SOFT_NMSMETHOD_SOFTNMS_{method.upper()}")
     return Case(
         lambda ops: ops.soft_nms(boxes, scores, method=method)[0],
-        reference=lambda: cv2.dnn.softNMSBoxes(*arrays, 1e-3, 0.3, 0, 0.5, code)[1],
+        reference=lambda: cv2.dnn.softNMSBoxes(rectangles, confidences, 1e-3, 0.3, 0, 0.5, code)[1],
         check=few_differ,
     )
 
@@ -43,6 +44,7 @@ def nms_rotated(count: int, objects: int, scale: int = 1) -> Case:
 
     boxes, scores = rotated_detections(count * scale, objects * scale, 2000 * scale**0.5)
     clockwise = [((x, y), (width, height), -angle) for x, y, width, height, angle in boxes.tolist()]
+    confidences: Any = scores.numpy()
 
     def against_torchvisions_iou(ours: Tensor, _: Any) -> str | None:
         """OpenCV takes a box inside another for an IoU of 1, so it serves for the time only."""
@@ -55,7 +57,7 @@ def nms_rotated(count: int, objects: int, scale: int = 1) -> Case:
 
     return Case(
         lambda ops: ops.nms_rotated(boxes, scores, 0.3),
-        reference=lambda: cv2.dnn.NMSBoxesRotated(clockwise, scores.numpy(), 0, 0.3),
+        reference=lambda: cv2.dnn.NMSBoxesRotated(clockwise, confidences, 0, 0.3),
         check=against_torchvisions_iou,
     )
 

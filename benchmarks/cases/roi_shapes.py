@@ -1,5 +1,6 @@
 """RoI shapes away from the usual ones, none of which may be slower than torchvision, and rotated boxes."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -35,7 +36,7 @@ def rotated(shape: tuple[int, int, int, int], count: int, side: tuple[float, flo
     return Case(run, reference=lambda: upright.roi_align(x, regions, size, scale, 2, True))
 
 
-ODD_SHAPES = {
+ODD_SHAPES: dict[str, Callable[[], Case]] = {
     "roi_align/8-boxes": partial(pooling, "roi_align", (1, 4, 16, 16), 8, (100, 600), 2, 2, True),
     "roi_align/one-box": partial(pooling, "roi_align", P2, 1, (16, 112), 7, 2, True),
     "roi_align/one-wide-box": partial(pooling, "roi_align", P2, 1, (700, 800), 7, 2, True),
