@@ -25,12 +25,40 @@ struct Map {
   Layout layout;
 };
 
+bool has_adjacent_channels(const at::Tensor& map) {
+  const bool even_pixels = map.size(2) == 1 || map.size(3) == 1 || map.stride(2) == map.size(3) * map.stride(3);
+  return even_pixels && (map.stride(1) == 1 || map.size(1) == 1);
+}
+
+bool may_use_planes(at::TensorList maps, const roi::Options& options) {
+  const auto is_planar = [](const at::Tensor& map) { return map.stride(3) == 1 || !has_adjacent_channels(map); };
+  return options.method != roi::Method::kRotated && std::any_of(maps.begin(), maps.end(), is_planar);
+}
+
+// One call's kernels, all of one vector width.
+template <typename T>
+struct Kernels {
+  using Kernel = void (*)(const RoiTask<T>&, Workspace<T>&);
+  int64_t lanes;
+  Kernel planes, pixels;
+
+  static Kernels choose(bool with_planes, bool backward) {
+    return with_isa([&](auto isa) {
+      using Planes = RoiPlaneKernels<kPlaneIsa<isa()>, T>;
+      const Kernel planes = backward ? Planes::spread : Planes::pool;
+      const auto beside = [&](auto pixels) {
+        return Kernels{pixels.lanes(), planes, backward ? pixels.spread : pixels.pool};
+      };
+      return with_planes ? beside(RoiPixelKernels<kPlaneIsa<isa()>, T>()) : beside(RoiPixelKernels<isa(), T>());
+    });
+  }
+};
+
 Map choose_layout(const at::Tensor& map, const roi::Options& options, int64_t lanes) {
   const int64_t height = map.size(2), width = map.size(3);
   const bool has_plane_kernel = options.method != roi::Method::kRotated && width >= lanes;
   if (has_plane_kernel && map.stride(3) == 1) return {map, Layout::kPlanes};
-  const bool even_pixels = height == 1 || width == 1 || map.stride(2) == width * map.stride(3);
-  if (even_pixels && (map.stride(1) == 1 || map.size(1) == 1)) return {map, Layout::kPixels};
+  if (has_adjacent_channels(map)) return {map, Layout::kPixels};
   const bool narrow = options.method != roi::Method::kRotated && width < lanes && !options.position_sensitive;
   if (narrow && map.size(1) % lanes != 0 && height * width > kMostPaddedPixels) {
     return {map.contiguous(at::MemoryFormat::ChannelsLast), Layout::kPixels};
@@ -61,6 +89,7 @@ class Plan {
  public:
   Plan(const roi::Call& call, const PlacedBoxes& boxes, at::TensorList maps, const at::Tensor& pooled, bool backward)
       : options_(options_for(call, boxes)),
+        kernels_(Kernels<T>::choose(may_use_planes(maps, options_), backward)),
         backward_(backward),
         given_maps_(maps),
         pooled_(pooled),
@@ -68,7 +97,7 @@ class Plan {
         channels_(pooled.size(1)),
         rows_(pooled.size(2)),
         columns_(pooled.size(3)),
-        lanes_(with_isa([](auto isa) { return RoiPlaneKernels<isa(), T>::lanes(); })),
+        lanes_(kernels_.lanes),
         // Not a choice by thread count: the two ways round differently.
         rows_in_lanes_(!options_.position_sensitive && 2 * channels_ <= lanes_ && rows_ > channels_) {
     for (const at::Tensor& map : maps) maps_.push_back(choose_layout(map, options_, lanes_));
@@ -88,13 +117,7 @@ class Plan {
         const auto begins_later = [](int64_t index, const Group& group) { return index < group.first_task; };
         const Group& group = *(std::upper_bound(groups_.begin(), groups_.end(), index, begins_later) - 1);
         const RoiTask<T> task = make_task(group, index - group.first_task, argmax);
-        with_isa([&](auto isa) {
-          using Planes = RoiPlaneKernels<isa(), T>;
-          using Pixels = RoiPixelKernels<isa(), T>;
-          if (map_of(group).layout == Layout::kPlanes)
-            return (backward_ ? Planes::spread : Planes::pool)(task, workspace);
-          (backward_ ? Pixels::spread : Pixels::pool)(task, workspace);
-        });
+        (map_of(group).layout == Layout::kPlanes ? kernels_.planes : kernels_.pixels)(task, workspace);
       }
     };
     parallel_workers(task_count_, work, threaded_);
@@ -131,7 +154,6 @@ class Plan {
     });
     for (size_t i = 0; i < maps_.size(); ++i) {
       auto& [map, layout] = maps_[i];
-
       if (layout == Layout::kPlanes && map.is_contiguous() && savings[i] > 30.0 * map.numel() / channels_)
         layout = Layout::kTiled;
     }
@@ -267,6 +289,7 @@ class Plan {
   }
 
   const roi::Options options_;
+  const Kernels<T> kernels_;
   const bool backward_;
   const at::TensorList given_maps_;
   const at::Tensor& pooled_;

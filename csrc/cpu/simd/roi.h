@@ -95,11 +95,15 @@ class Workspace {
   int64_t capacity_ = 0;
 };
 
-// For images whose columns are adjacent, and at least `lanes()` of them. `spread` is the backward of `pool`, and
-// clears its planes first.
+// The planes kernels read whole vectors along a box's rows, at any alignment. Rows are short, so 16 lanes would be
+// half idle, and nearly every load would span two cache lines.
+template <Isa isa>
+constexpr Isa kPlaneIsa = isa == Isa::kAvx512 ? Isa::kAvx2 : isa;
+
+// For images with at least a vector of adjacent columns. `spread` is the backward of `pool`, and clears its planes
+// first.
 template <Isa, typename T>
 struct RoiPlaneKernels {
-  static int64_t lanes();
   static void pool(const RoiTask<T>& task, Workspace<T>& workspace);
   static void spread(const RoiTask<T>& task, Workspace<T>& workspace);
 };
@@ -107,6 +111,7 @@ struct RoiPlaneKernels {
 // For images whose channels are adjacent, and for all others through a tile. `spread` adds to the former.
 template <Isa, typename T>
 struct RoiPixelKernels {
+  static int64_t lanes();
   static void pool(const RoiTask<T>& task, Workspace<T>& workspace);
   static void spread(const RoiTask<T>& task, Workspace<T>& workspace);
 };

@@ -156,6 +156,11 @@ void for_each_sensitive_value(const RoiTask<T>& task, Visit&& visit) {
 }  // namespace
 
 template <Isa isa, typename T>
+int64_t RoiPixelKernels<isa, T>::lanes() {
+  return kLanes<T>;
+}
+
+template <Isa isa, typename T>
 void RoiPixelKernels<isa, T>::pool(const RoiTask<T>& task, Workspace<T>& workspace) {
   const Pixels<T> pixels(task, workspace);
   with_stored_type<T>(task.dtype, [&](auto stored) {

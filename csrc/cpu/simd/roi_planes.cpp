@@ -103,7 +103,6 @@ struct Passes {
     const int64_t rows_per_block = task.rows_in_lanes ? L : 1, offset = task.channels.begin * plane_stride;
     for (const RoiTaps<T>& roi : task.rois) {
       const int64_t most = blocks_per_pass(roi.run_list(0).size());
-
       for (int64_t row = 0; row < task.rows;) {
         Block blocks[kMostBlocks];
         int64_t count = 0;
@@ -329,11 +328,6 @@ class Spreader : Passes<T> {
 }  // namespace
 
 template <Isa isa, typename T>
-int64_t RoiPlaneKernels<isa, T>::lanes() {
-  return kLanes<T>;
-}
-
-template <Isa isa, typename T>
 void RoiPlaneKernels<isa, T>::pool(const RoiTask<T>& task, Workspace<T>& workspace) {
   with_reducer(task, [&](auto reducer) { Pooler<T, decltype(reducer)>(task, workspace).run(); });
 }
@@ -343,7 +337,9 @@ void RoiPlaneKernels<isa, T>::spread(const RoiTask<T>& task, Workspace<T>& works
   Spreader<T>(task, workspace).run();
 }
 
+#if !defined(CPU_CAPABILITY_AVX512)  // see kPlaneIsa
 template struct RoiPlaneKernels<kIsa, float>;
 template struct RoiPlaneKernels<kIsa, double>;
+#endif
 
 }  // namespace mylib::cpu
