@@ -1,4 +1,5 @@
 import math
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -99,6 +100,7 @@ def test_upright_boxes_match_box_iou():
     )
 
 
+@pytest.mark.skipif(not find_spec("shapely"), reason="needs shapely")
 @settings(max_examples=60)
 @given(
     seed=st.integers(0, 2**16),

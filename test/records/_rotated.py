@@ -1,14 +1,20 @@
 """Rotated boxes as shapely polygons: the exact reference."""
 
 import math
+import warnings
 
 import numpy as np
-import shapely
 import torch
 from torch import Tensor
 
+from mylib import ops
 from records import Draw
 from records._nms import clustered
+
+try:
+    import shapely
+except ImportError:  # a GPU machine may lack it, and can still compare CUDA with the CPU
+    shapely = None
 
 
 def rotated_detections(draw: Draw, count: int, canvas: float = 200) -> Tensor:
@@ -25,6 +31,9 @@ def _polygons(boxes: np.ndarray) -> np.ndarray:
 
 def plain_iou(boxes1: Tensor, boxes2: Tensor, paired: bool = False) -> Tensor:
     first, second = boxes1.detach().double(), boxes2.detach().double()
+    if shapely is None:
+        warnings.warn("shapely is missing, so the reference for rotated IoU is mylib's CPU kernel", stacklevel=1)
+        return ops.box_iou_rotated(first, second, paired)
     first, second = torch.broadcast_tensors(first if paired else first[:, None], second)
     pairs = torch.stack([first, second], -2)
     finite = ((pairs[..., :4].abs().sum(-1) < 1e150) & pairs[..., 4].isfinite()).all(-1)

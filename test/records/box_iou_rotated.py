@@ -1,4 +1,5 @@
 import torch
+import torchvision
 
 from records import BadInput, Draw, Record
 from records._rotated import plain_iou, rotated_detections
@@ -11,8 +12,6 @@ def sample(draw: Draw) -> dict:
 
 
 def torchvision_iou(boxes1, boxes2, paired):
-    import torchvision
-
     ious = torchvision.ops.box_iou(boxes1, boxes2, fmt="cxcywhr")
     return ious.diagonal() if paired else ious
 
@@ -30,7 +29,7 @@ RECORDS = [
             BadInput("unpaired", {"boxes2": torch.ones(4, 5), "paired": True}, r"boxes2 must have shape \[5, 5\]"),
             BadInput("boolean boxes", lambda a: {"boxes1": a["boxes1"].bool()}, "boxes1 must be .* got Bool"),
         ),
-        torchvision=torchvision_iou,
+        torchvision=torchvision_iou if hasattr(torch.ops.torchvision, "box_iou_rotated") else None,  # 0.26 has none
         tolerance=1e-4,
     )
 ]
