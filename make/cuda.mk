@@ -10,7 +10,6 @@ test-cuda-host: env
 # For a machine with a GPU and no network: these install nothing, and use the packages that GPU_PYTHON has.
 GPU_PYTHON ?= python3
 SANITIZER_TOOLS ?= memcheck racecheck synccheck
-ON_GPU = CUBLAS_WORKSPACE_CONFIG=:4096:8 $(GPU_PYTHON)
 .PHONY: test-gpu gpu-ready gpu-build gpu-test gpu-sanitize gpu-bench
 
 test-gpu:
@@ -23,7 +22,7 @@ gpu-build: gpu-ready
 	FORCE_CUDA=1 $(GPU_PYTHON) -m buildtools
 
 gpu-test: gpu-build
-	$(ON_GPU) -m pytest -q -m cuda test/contract test/ops test/test_cuda_device.py $(ARGS)
+	$(GPU_PYTHON) -m pytest -q -m cuda test/contract test/ops test/test_cuda_device.py $(ARGS)
 
 # Without torch's caching allocator, so that memcheck knows where each tensor ends.
 gpu-sanitize: gpu-build

@@ -1,6 +1,7 @@
 """Settings and fixtures that all tests share."""
 
 import contextlib
+import os
 
 import pytest
 import torch
@@ -23,7 +24,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "subprocess: starts another Python process")
     config.addinivalue_line("markers", "cuda: runs on a GPU")
     config.addinivalue_line("filterwarnings", r"ignore:`torch\.jit\.\w+` is deprecated")
+    # The tolerances assume float32 sums.
     torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # older torch refuses deterministic products without it
 
 
 def devices():

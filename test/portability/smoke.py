@@ -29,7 +29,10 @@ def expected(record, arguments):
 
 
 torch.set_num_threads(2)
+# The tolerances assume float32 sums.
 torch.backends.cudnn.allow_tf32 = False
+torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 for record in all_records().values():
     for seed in range(options.samples):
         arguments = record.arguments(seed, FLOAT_DTYPES[seed % len(FLOAT_DTYPES)], options.device)
@@ -40,6 +43,10 @@ for record in all_records().values():
         actual = record.with_gradients(record.function, arguments)
         record.assert_matches(actual, expected(record, arguments), arguments, f"seed {seed}")
     # Too large for the reference, but it reaches other paths of the kernels.
-    record.with_gradients(record.function, record.arguments(device=options.device, size="large"))
+    large = record.arguments(device=options.device, size="large")
+    record.with_gradients(record.function, large)
+    if options.device == "cuda":  # that call was deterministic, and the atomic backward has its own kernels
+        torch.use_deterministic_algorithms(False)
+        record.with_gradients(record.function, large)
 where = mylib.instruction_set() if options.device == "cpu" else options.device
 print(f"{where}: {len(all_records())} operators are right on {options.samples} samples each")
