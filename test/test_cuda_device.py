@@ -1,6 +1,7 @@
 """What only a GPU can show: streams, graph capture, waits, device guards and device-side assertions."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -47,6 +48,25 @@ def test_large_samples_match_the_cpu(name, deterministic):
         with determinism(deterministic):
             actual = record.with_gradients(record.function, on_gpu)
         record.assert_matches(actual, record.with_gradients(record.function, on_cpu), on_cpu, f"seed {seed}")
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(("images", "side"), [(2, 150), (7, 70)], ids=["parts of an image", "several images"])
+def test_deform_conv2d_in_several_slabs_matches_the_cpu(images, side, layout, deterministic):
+    """The records' samples fit one workspace on a GPU, so only these make cuBLAS write to a part of the output."""
+    record, normal = all_records()["deform_conv2d"], functools.partial(torch.randn, dtype=torch.float64)
+    on_cpu = {
+        "input": normal(images, 128, side, side).contiguous(memory_format=layout),
+        "offset": normal(images, 18, side, side),
+        "weight": normal(6, 64, 3, 3),
+        "bias": normal(6),
+        "padding": (1, 1),
+        "mask": normal(images, 9, side, side),
+    }
+    with determinism(deterministic):
+        actual = record.with_gradients(record.function, map_tensors(torch.Tensor.cuda, on_cpu))
+    record.assert_matches(actual, record.with_gradients(record.function, on_cpu), on_cpu)
 
 
 @pytest.mark.parametrize("name", all_records())
