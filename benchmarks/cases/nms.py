@@ -1,12 +1,13 @@
 """nms, batched_nms and multiclass_nms."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 import torchvision
 from torch import Tensor
 
-from benchmarks.case import Benchmark, Call, Case, Target
+from benchmarks.case import Benchmark, Call, Case, Target, difference
 from benchmarks.inputs import dense_head, detections
 from benchmarks.runtimes import missing_peers, onnx_peers
 
@@ -50,11 +51,11 @@ def multiclass_nms(batch: int, count: int, classes: int, threshold: float, most:
     """A one-stage detector's raw output, from score filter to the `most` best detections of each image."""
     boxes, scores = map(torch.stack, zip(*(dense_head(count * scale, classes) for _ in range(batch)), strict=True))
 
-    def pipeline() -> tuple[Tensor, ...]:
+    def pipeline(select: Callable[..., Tensor] = torchvision.ops.batched_nms) -> tuple[Tensor, ...]:
         best = []
         for image_boxes, image_scores in zip(boxes, scores, strict=True):
             row, label = torch.nonzero(image_scores > threshold, as_tuple=True)
-            keep = torchvision.ops.batched_nms(image_boxes[row], image_scores[row, label], label, 0.6)[:most]
+            keep = select(image_boxes[row], image_scores[row, label], label, 0.6)[:most]
             best.append((image_boxes[row[keep]], image_scores[row[keep], label[keep]], label[keep]))
         return tuple(torch.stack(column) for column in zip(*best, strict=True))
 
@@ -67,7 +68,12 @@ def multiclass_nms(batch: int, count: int, classes: int, threshold: float, most:
         )
 
     return Case(
-        lambda ops: tuple(ops.multiclass_nms(boxes, scores, 0.6, threshold, most))[:3], pipeline, peers, scores.sum
+        lambda ops: tuple(ops.multiclass_nms(boxes, scores, 0.6, threshold, most))[:3],
+        pipeline,
+        peers,
+        scores.sum,
+        # On a GPU, torchvision's default shifts each class by an offset, which is not exact.
+        check=lambda ours, _: difference(ours, pipeline(torchvision.ops.boxes._batched_nms_vanilla)),
     )
 
 

@@ -85,6 +85,9 @@ BENCHMARKS = [
         for method in ("linear", "gaussian")
     ),
     Benchmark("nms_rotated/5k", partial(nms_rotated, 5000, 500), Target(20), against="OpenCV", cpu_only=True),
-    Benchmark("box_iou_rotated/2k-scene", partial(box_iou_rotated, 2000, 1000), Target(10)),
-    Benchmark("box_iou_rotated/500-piled", partial(box_iou_rotated, 500, 100), Target(1)),
 ]
+if hasattr(torch.ops.torchvision, "box_iou_rotated"):  # 0.26 has none
+    BENCHMARKS += [
+        Benchmark("box_iou_rotated/2k-scene", partial(box_iou_rotated, 2000, 1000), Target(10)),
+        Benchmark("box_iou_rotated/500-piled", partial(box_iou_rotated, 500, 100), Target(1)),
+    ]
