@@ -105,6 +105,14 @@ def test_many_wide_boxes_with_few_samples_match_the_reference(dtype):
     check_against_reference("roi_align", arguments_for("roi_align", input, boxes, [3, 4], sampling_ratio=1))
 
 
+@pytest.mark.parametrize("name", ["roi_align", "roi_pool"])
+@pytest.mark.parametrize("width", [400, 800, 1600])
+def test_a_wide_box_beside_a_wider_one_matches_the_reference(name, width):
+    """The narrower needs more scratch, as it takes more rows at once. Each width is for one size of vector."""
+    boxes = table([[0, 0, 0, width, 7], [0, 0, 0, 0.9 * width, 7]])
+    check_against_reference(name, arguments_for(name, features(1, 9, 8, width), boxes, [4, 5]))
+
+
 @each_operator
 def test_a_list_of_boxes_equals_the_table(name, device):
     input, boxes = features(3, 4, 9, 20, device=device), table([[0, 1, 1, 6, 7], [2, 0, 2, 9, 5]], device)

@@ -70,10 +70,12 @@ struct Passes {
 
   Passes(const RoiTask<T>& task, Workspace<T>& workspace, int parts)
       : task(task), plane_stride(task.channel_stride * (task.options.position_sensitive ? task.bin_count() : 1)) {
-    int64_t runs = 0;
+    int64_t lines_size = 0;  // the widest box need not have the most, as it may take fewer blocks in a pass
     const int64_t run_lists = task.options.position_sensitive ? task.columns : 1;
-    for (const RoiTaps<T>& roi : task.rois) runs = std::max(runs, roi.run_starts[run_lists] - roi.run_starts[0]);
-    const int64_t lines_size = runs * L * L * blocks_per_pass(runs) + kPassBytes / sizeof(T);
+    for (const RoiTaps<T>& roi : task.rois) {
+      const int64_t runs = roi.run_starts[run_lists] - roi.run_starts[0];
+      lines_size = std::max(lines_size, runs * L * L * blocks_per_pass(runs));
+    }
     const int64_t pooled_vectors =
         task.options.position_sensitive ? std::min(task.rois.size(), kBoxesPerRound) * L : kMostBlocks * task.columns;
     part_size = L * L + lines_size + pooled_vectors * L;
