@@ -50,14 +50,9 @@ def test_coordinates_may_have_any_floating_dtype(record, dtype, coordinate_dtype
 @for_records(lambda record: record.torchvision)
 def test_agrees_with_torchvision(record, dtype, device):
     for seed, size in [*((seed, "small") for seed in range(12)), (0, "large")]:
-        arguments = record.arguments(seed, dtype, size=size)
-        on_device = map_tensors(lambda tensor: tensor.to(device), arguments)
-        if record.torchvision_gradients:
-            actual = record.with_gradients(record.function, on_device)
-            expected = record.with_gradients(record.torchvision, arguments)
-        else:
-            actual, expected = record.function(**on_device), record.torchvision(**arguments)
-        record.assert_matches(actual, expected, arguments, f"{size} seed {seed}")
+        arguments = record.arguments(seed, dtype, device, size)
+        actual, expected = record.with_gradients(record.function, arguments), record.by_torchvision(arguments)
+        record.assert_matches(actual[: len(expected)], expected, arguments, f"{size} seed {seed}")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

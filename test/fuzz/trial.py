@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fuzz.mutations import disagreeing, with_hostile_values, with_other_strides
 
-KINDS = {"valid": 1, "hostile values": 3, "disagreeing": 3, "private": 3}
+KINDS = {"valid": 1, "lopsided": 0.3, "hostile values": 3, "disagreeing": 3, "private": 3}
+WELL_FORMED = ("valid", "lopsided")
 
 
 @dataclass
@@ -35,9 +36,9 @@ def make_trial(record: Record, number: int) -> Trial:
     arguments = record.arguments(
         number,
         random.choice(FLOAT_DTYPES),
-        size=random.choice(["tiny", "tiny", "small"]),
+        size=kind if kind == "lopsided" else random.choice(["tiny", "tiny", "small"]),
         count=random.choice([None] * 8 + [0, 1]),
-        coordinate_dtype=random.choice([None] * 8 + list(FLOAT_DTYPES)),
+        coordinate_dtype=None if kind == "lopsided" else random.choice([None] * 8 + list(FLOAT_DTYPES)),
     )
     function = random.choice([record.function, record.operator])
     if kind == "private":
@@ -46,7 +47,7 @@ def make_trial(record: Record, number: int) -> Trial:
         names = [name for name in arguments if tensors_in(arguments, [name])]
         chosen = random.sample(names, min(len(names), random.choice([1, 1, 2])))
         arguments = map_tensors(lambda tensor: with_hostile_values(random, tensor), arguments, chosen)
-    elif kind != "valid":
+    elif kind not in WELL_FORMED:
         for name in random.sample(list(arguments), min(len(arguments), random.choice([1, 1, 2]))):
             arguments[name] = disagreeing(random, arguments[name])
     return Trial(record, kind, function, map_tensors(lambda tensor: with_other_strides(random, tensor), arguments))
@@ -62,11 +63,15 @@ def run_trial(trial: Trial) -> str:
             return "returned"
         actual = record.with_gradients(trial.function, arguments) if with_gradients else trial.function(**arguments)
     except (ValueError, TypeError, IndexError, RuntimeError) as error:
-        if trial.kind == "valid" or not is_clear(str(error), trial):
+        if trial.kind in WELL_FORMED or not is_clear(str(error), trial):
             raise
         return "refused"
+    if trial.kind == "lopsided" and record.torchvision and record.differentiable:  # their references take seconds
+        expected = record.by_torchvision(arguments)
+        record.assert_matches(actual[: len(expected)], expected, arguments)
+        return "matched"
     expected = record.expected(arguments) if with_gradients else record.reference(**arguments)
-    if trial.kind == "valid":
+    if trial.kind in WELL_FORMED:
         record.assert_matches(actual, expected, arguments)
     else:
         assert_matches_despite_hostile_values(trial, actual, expected)

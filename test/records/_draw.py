@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor
 
-Size = Literal["tiny", "small", "large"]
+Size = Literal["tiny", "small", "large", "lopsided"]
 T = TypeVar("T")
 
 
@@ -14,10 +14,11 @@ class Draw:
     """Random sizes, options and tensors. Floating tensors are float64 on the CPU; the suite converts them.
 
     `size` says what the sample is for:
-      tiny   gradcheck and whole Jacobians: at most about 200 differentiable elements.
-      small  the reference and the fuzzer: odd shapes, whole and partial vectors (up to about 40 channels).
-      large  threads and instruction sets: work for eight threads, a few milliseconds in the kernel. The reference
-             never sees these.
+      tiny      gradcheck and whole Jacobians: at most about 200 differentiable elements.
+      small     the reference and the fuzzer: odd shapes, whole and partial vectors (up to about 40 channels).
+      large     threads and instruction sets: work for eight threads, a few milliseconds in the kernel. The reference
+                never sees these.
+      lopsided  small, but with a size or two stretched, a hundredfold in all: past the limits of tiles and buffers.
 
     `count` is the size that varies from call to call in real use: the boxes, or else the batch or the queries. The
     suite sets it, to 0 for empty input and to two values for dynamic shapes. So a sample must be valid for every count,
@@ -28,6 +29,7 @@ class Draw:
         self.size = size
         self._options = random.Random(seed)  # apart from the tensors' stream, so that `count` changes no option
         self._values = torch.Generator().manual_seed(seed)
+        self._stretch_left = 100.0
         self._usual_count = self.extent(3, 9, 64)
         self._count = count
 
@@ -44,6 +46,10 @@ class Draw:
         """A size from 1 to the bound for this kind of sample; a large one is at least half its bound."""
         if self.size == "large":
             return self.integer((large + 1) // 2, large)
+        if self.size == "lopsided" and self.integer(0, 3) == 0:
+            stretch = self._stretch_left ** self.real(0.4, 1)
+            self._stretch_left /= stretch
+            return int(small * stretch)
         return self.integer(1, tiny if self.size == "tiny" else small)
 
     def integer(self, low: int, high: int) -> int:

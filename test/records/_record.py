@@ -135,6 +135,13 @@ class Record:
         """What `with_gradients` should give, by the reference."""
         return self.with_gradients(self.reference, map_tensors(lambda tensor: widened(tensor.cpu()), arguments))
 
+    def by_torchvision(self, arguments: Arguments) -> tuple[Tensor, ...]:
+        """`expected` by torchvision, less the gradients if it gets those wrong."""
+        arguments = map_tensors(lambda tensor: widened(tensor.cpu()), arguments)
+        if self.torchvision_gradients:
+            return self.with_gradients(self.torchvision, arguments)
+        return as_tuple(self.torchvision(**arguments))
+
     def tolerance_for(self, arguments: Arguments) -> float:
         """The rounding of the narrowest type that a call with `arguments` computes in."""
         double = all(tensor.dtype == torch.float64 for tensor in tensors_in(arguments) if tensor.is_floating_point())

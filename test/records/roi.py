@@ -45,7 +45,7 @@ def rotated_sample(draw: Draw):
 
 
 def pyramid_sample(draw: Draw):
-    images, channels, levels = draw.extent(2, 3, 3), draw.extent(2, 20, 48), draw.extent(3, 4, 4)
+    images, channels, levels = draw.extent(2, 3, 3), draw.extent(2, 20, 48), min(draw.extent(3, 4, 4), 8)
     height, width = draw.extent(4, 20, 48), draw.extent(4, 44, 64)
     return {
         "features": [draw.normal(images, channels, -(-height >> i), -(-width >> i)) for i in range(levels)],
