@@ -16,21 +16,24 @@ from ._tracing import autocast_state, without_autocast
 
 
 class _RandomState:
-    """The state of the generators that ``tensors`` draw from."""
+    """The state of the generators that ``tensors`` draw from by default, and of ``generators``."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Sequence[Tensor], generators: Sequence[torch.Generator]) -> None:
+        self._tensors, self._generators = tensors, generators
+        self._own = [generator.get_state() for generator in generators]
         self._cpu, self._devices = torch.get_rng_state(), get_device_states(*tensors)
 
     def _restore(self) -> None:
         torch.set_rng_state(self._cpu)
+        for generator, state in zip(self._generators, self._own, strict=True):
+            generator.set_state(state)
         if self._devices[0]:
             kind = next(tensor.device.type for tensor in self._tensors if not tensor.is_cpu)
             set_device_states(*self._devices, device_type=kind)
 
     @contextlib.contextmanager
     def replayed(self) -> Iterator[None]:
-        now = _RandomState(self._tensors)
+        now = _RandomState(self._tensors, self._generators)
         self._restore()
         try:
             yield
@@ -72,7 +75,7 @@ class Scan(torch.autograd.Function):
             invariants = graphs.prologue(*weights)
             for x in _steps(sequences, reverse):
                 if graphs.is_random and (keep == "states" or not outputs):
-                    ctx.random_states.append(_RandomState(arguments))
+                    ctx.random_states.append(_RandomState(arguments, graphs.generators))
                 results = graphs.forward(*invariants, *x, *state)
                 if keep != "nothing":
                     tape += state
@@ -107,8 +110,9 @@ class Scan(torch.autograd.Function):
             tape[index] = size
         if not len(ctx.graphs.call.split(arguments)[1][0]):
             gradients: Sequence[Tensor | None] = [torch.zeros_like(argument) for argument in arguments]
-        elif torch.is_grad_enabled():
-            gradients = _differentiable_backward(ctx, arguments, cotangents)
+        elif (create_graph := torch.is_grad_enabled()) or any(map(_is_batched, cotangents)):
+            with torch.enable_grad():
+                gradients = _backward_by_autograd(ctx, arguments, cotangents, create_graph)
         else:
             gradients = _backward(ctx, ctx.graphs.as_traced(arguments), tape, cotangents)
         needed = ctx.needs_input_grad[3:]
@@ -161,8 +165,16 @@ def _backward(ctx: Any, arguments: Sequence[Tensor], tape: list[Any], cotangents
     return [next(found) if is_given else None for is_given in gives]
 
 
-def _differentiable_backward(ctx: Any, arguments: Sequence[Tensor], cotangents: Sequence[Any]) -> list[Tensor | None]:
-    """For ``create_graph=True``: runs the step again under autograd, with the same random numbers."""
+def _is_batched(cotangent: Tensor | None) -> bool:
+    """As in a vectorised Jacobian, whose gradients cannot be summed in place."""
+    tests = torch._C._functorch.is_legacy_batchedtensor, torch._C._functorch.is_batchedtensor
+    return cotangent is not None and any(test(cotangent) for test in tests)
+
+
+def _backward_by_autograd(
+    ctx: Any, arguments: Sequence[Tensor], cotangents: Sequence[Any], create_graph: bool
+) -> list[Tensor | None]:
+    """Runs the step again under autograd, with the same random numbers."""
     call = ctx.graphs.call
     arguments = [argument.view_as(argument) for argument in arguments]  # one tensor may be two arguments
     weights, sequences, state = call.split(arguments)
@@ -182,5 +194,5 @@ def _differentiable_backward(ctx: Any, arguments: Sequence[Tensor], cotangents: 
         return [None] * len(arguments)
     roots, seeds = zip(*pairs, strict=True)
     wanted = [argument for argument in arguments if argument.requires_grad]
-    found = iter(torch.autograd.grad(roots, wanted, seeds, create_graph=True, allow_unused=True))
+    found = iter(torch.autograd.grad(roots, wanted, seeds, create_graph=create_graph, allow_unused=True))
     return [next(found) if argument.requires_grad else None for argument in arguments]

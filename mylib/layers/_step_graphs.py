@@ -50,6 +50,8 @@ class StepGraphs:
             if node in forward and node.op != "placeholder" and (backward.intersection(node.users))
         ]
         self.is_random = bool(draws)
+        self.generators = _generators(self._module)
+        self.unused_weights = [index for index, node in enumerate(weights) if not node.users]
         self._has_free_sizes = any(isinstance(node.meta.get("val"), torch.SymInt) for node in graph.nodes)
         self._backward_inputs = [*invariants, *x, *state, *saved]
         self._backwards: dict[tuple[bool, ...], tuple[Graph, list[bool], list[bool]]] = {}
@@ -137,6 +139,12 @@ class _CompiledOnFirstCall:
         if self._compiled is None:
             self._compiled = self._build(arguments)
         return self._compiled(*arguments)
+
+
+def _generators(module: fx.GraphModule) -> list[torch.Generator]:
+    """Those that the step names, beside torch's default ones."""
+    constants = [getattr(module, str(node.target)) for node in module.graph.find_nodes(op="get_attr")]
+    return [constant for constant in constants if isinstance(constant, torch.Generator)]
 
 
 def _descendants(graph: fx.Graph, sources: Sequence[fx.Node]) -> set[fx.Node]:

@@ -1,19 +1,25 @@
 """Traces one step of a Recurrent, forward and backward, and checks that it can be repeated."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
 from ._tracing import FakeWorld, aten, first_line, without_autocast
-from ._weights import call_with
+from ._weights import call_with, weights_of
 
 
 class StepError(ValueError):
     """A step breaks one of Recurrent's rules."""
+
+
+class StepKeepsTensor(StepError):
+    """A step gives itself a new tensor, which a trace without data cannot do for it."""
 
 
 @dataclasses.dataclass
@@ -42,15 +48,32 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 def check_result(result: Any, state: Any) -> tuple[Any, Any]:
     if not isinstance(result, tuple | list) or len(result) != 2:
-        raise StepError(f"Recurrent: the step must return a pair (output, state), got {type(result).__name__}")
-    before, after = pytree.tree_leaves(state), pytree.tree_leaves(result[1])
+        got = (
+            "one tensor; wrap a cell so that it returns (h, h)" if isinstance(result, Tensor) else type(result).__name__
+        )
+        raise StepError(f"Recurrent: the step must return a pair (output, state), got {got}")
+    new_state = _ordered_as(result[1], state)
+    before, after = pytree.tree_leaves(state), pytree.tree_leaves(new_state)
     for leaf in tensors_in(result[0]) + after:
         if not isinstance(leaf, Tensor):
             raise StepError(f"Recurrent: the step must return tensors or tuples of them, got {type(leaf).__name__}")
     if len(before) != len(after) or any(a.shape != b.shape for a, b in zip(before, after, strict=True)):
         given, returned = [list(t.shape) for t in before], [list(t.shape) for t in after]
         raise StepError(f"Recurrent: the state must keep its shape, but the step turns {given} into {returned}")
-    return result[0], result[1]
+    return result[0], new_state
+
+
+def _ordered_as(new: Any, old: Any) -> Any:
+    """States are matched leaf by leaf, so their dicts must list the keys in one order."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        if set(new) != set(old):
+            raise StepError(f"Recurrent: the state must keep its keys, but the step turns {[*old]} into {[*new]}")
+        return type(new)({key: _ordered_as(new[key], old[key]) for key in old})
+    if isinstance(new, tuple | list) and isinstance(old, tuple | list) and len(new) == len(old):
+        items = [_ordered_as(a, b) for a, b in zip(new, old, strict=True)]
+        if any(item is not given for item, given in zip(items, new, strict=True)):
+            return type(new)(*items) if hasattr(new, "_fields") else type(new)(items)
+    return new
 
 
 @dataclasses.dataclass
@@ -87,7 +110,8 @@ def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bo
         given, x, state = call.split(flat)
         weights = dict(zip(call.weight_names, given, strict=True))
         # The copies let the step work in place on its arguments; they are dropped from the graph below.
-        y, state = call(weights, [t.clone() for t in x], [t.clone() for t in state])
+        with _keeping_no_fakes(call.step):
+            y, state = call(weights, [t.clone() for t in x], [t.clone() for t in state])
         reassigned.update(name for name, t in zip(call.weight_names, given, strict=True) if weights[name] is not t)
         return y, [*tensors_in(y), *map(_laid_out_as, state, flat[first_state:])]
 
@@ -135,6 +159,25 @@ def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bo
     return StepTrace(module, output, results)
 
 
+@contextlib.contextmanager
+def _keeping_no_fakes(step: nn.Module) -> Iterator[None]:
+    """If the step stores a fake tensor, puts it back as it was."""
+    tables = [
+        table for part in step.modules() for table in (vars(part), part._parameters, part._buffers, part._modules)
+    ]
+    before: list[Any] = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        kept = [name for name, tensor in weights_of(step).items() if isinstance(tensor, FakeTensor)]
+        if kept:
+            for table, entries in zip(tables, before, strict=True):
+                table.clear()
+                table.update(entries)
+    if kept:
+        raise StepKeepsTensor(f"Recurrent: the step stores the new tensor {kept[0]!r}; carry it in the state instead")
+
+
 def _laid_out_as(tensor: Tensor, model: Tensor) -> Tensor:
     """The same graph runs at every step, so the state must come back in the layout in which it went in."""
     if model.is_contiguous():
@@ -157,5 +200,6 @@ def _check_weights(call: StepCall, module: fx.GraphModule, inputs: list[fx.Node]
         if getattr(constant, "requires_grad", False):
             raise StepError(
                 f"Recurrent: the step uses a tensor of shape {list(constant.shape)} that needs a gradient but is not "
-                "one of its own; make it a parameter or attribute of the step, or pass it in the state"
+                "one of its own; make it a parameter or attribute of the step, or pass it in the state "
+                "(and in place of a checkpoint inside the step, use recompute=True)"
             )

@@ -56,6 +56,7 @@ class FakeWorld:
             _disable_current_modes(),
             torch.inference_mode(False),
             torch.enable_grad(),
+            _without_nan_checks(),
             torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor),
             enable_python_dispatcher(),
             self.mode,
@@ -86,6 +87,13 @@ class FakeWorld:
         module.graph.eliminate_dead_code(lambda node: is_random(node) or node.is_impure())
         module.recompile()
         return module
+
+
+def _without_nan_checks() -> contextlib.AbstractContextManager[Any]:
+    """Anomaly detection reads the gradients' values."""
+    if not torch.is_anomaly_enabled():
+        return contextlib.nullcontext()
+    return torch.autograd.set_detect_anomaly(True, check_nan=False)
 
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...] | None:

@@ -1,7 +1,7 @@
 """A recurrent layer built from a step network."""
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from torch.utils import _pytree as pytree
 from ._helper import LayerHelper
 from ._inference import SHAPES_ONLY, fixed_size
 from ._scan import Scan
+from ._settings import Place, settings_of
 from ._step_graphs import StepGraphs
-from ._step_trace import StepCall, StepError, check_result, trace_step
+from ._step_trace import StepCall, StepError, StepKeepsTensor, StepTrace, check_result, trace_step
 from ._tracing import TRACE_LOCK, autocast_state, dense_strides
 from ._variable import Variable
 from ._weights import weights_of
@@ -43,7 +44,7 @@ class Recurrent(nn.Module):
         self.reverse, self.recompute = reverse, recompute
         self.compile_step = compile  # nn.Module has a method named compile
         self._graphs: dict[Any, StepGraphs] = {}
-        self._counters: set[tuple[str, str]] = set()
+        self._counters: set[Place] = set()
 
     def extra_repr(self) -> str:
         return f"reverse={self.reverse}, recompute={self.recompute}, compile={self.compile_step}"
@@ -106,10 +107,21 @@ class Recurrent(nn.Module):
         return pytree.tree_map(lambda *ys: None if ys[0] is None else torch.stack(ys), *outputs), state
 
     def _scanned(self, sequence: Any, state: Any) -> tuple[Any, Any]:
+        try:
+            return self._replayed(sequence, state)
+        except StepKeepsTensor:
+            if not len(pytree.tree_leaves(sequence)[0]):
+                return self._unrolled(sequence, state)
+        # A step that sets itself up on its first call, with lazy parameters or a cached grid, needs real data for that.
+        return self._first_step_apart(self._unrolled, sequence, state)
+
+    def _replayed(self, sequence: Any, state: Any) -> tuple[Any, Any]:
         (sequences, input_spec), (states, state_spec) = pytree.tree_flatten(sequence), pytree.tree_flatten(state)
         length = len(sequences[0])
         with TRACE_LOCK:
             weights = weights_of(self.step)
+            if lazy := [name for name, weight in weights.items() if nn.parameter.is_lazy(weight)]:
+                raise StepKeepsTensor(f"Recurrent: the step leaves its lazy {lazy[0]!r} without a shape")
             arguments = [*weights.values(), *sequences, *states]
             needs_grad = [torch.is_grad_enabled() and tensor.requires_grad for tensor in arguments]
             slices = [s[0] if length else s.new_empty(s.shape[1:]) for s in sequences]
@@ -117,18 +129,19 @@ class Recurrent(nn.Module):
             graphs = self._graphs_for(StepCall(self.step, [*weights], input_spec, state_spec), one_step, needs_grad)
         new_states = graphs.results[graphs.output_count :]
         if length > 1 and any(new.dtype != old.dtype for new, old in zip(new_states, states, strict=True)):
-            return self._first_step_apart(sequence, state)
+            return self._first_step_apart(self._replayed, sequence, state)  # autocast changes the state's dtype
+        for index in graphs.unused_weights:  # a kept result, such as a pruned weight, may have a freed graph behind it
+            arguments[index] = arguments[index].detach()
         keep = "nothing" if not any(needs_grad) else "states" if self.recompute else "all"
         results = Scan.apply(graphs, self.reverse, keep, *arguments)
         stacked = iter(results)
         outputs = pytree.tree_map_only(Tensor, lambda _: next(stacked), graphs.output)
         return outputs, pytree.tree_unflatten(list(stacked), state_spec) if length else state
 
-    def _first_step_apart(self, sequence: Any, state: Any) -> tuple[Any, Any]:
-        """For a state whose dtype the first step changes, as autocast does."""
+    def _first_step_apart(self, run_first: Callable[..., Any], sequence: Any, state: Any) -> tuple[Any, Any]:
         head, tail = (slice(-1, None), slice(-1)) if self.reverse else (slice(1), slice(1, None))
-        first, state = self._scanned(pytree.tree_map(lambda s: s[head], sequence), state)
-        rest, state = self._scanned(pytree.tree_map(lambda s: s[tail], sequence), state)
+        first, state = run_first(pytree.tree_map(lambda s: s[head], sequence), state)
+        rest, state = self._replayed(pytree.tree_map(lambda s: s[tail], sequence), state)
         parts = (rest, first) if self.reverse else (first, rest)
         return pytree.tree_map(lambda *ys: None if ys[0] is None else torch.cat(ys), *parts), state
 
@@ -136,17 +149,26 @@ class Recurrent(nn.Module):
         types = [(tensor.shape, dense_strides(tensor), tensor.dtype, tensor.device) for tensor in arguments]
         signature = (*call.weight_names, call.input_spec, call.state_spec, *types, *needs_grad)
         signature += (autocast_state(arguments), self.compile_step)
-        settings = _settings_of(self.step, self._counters)
+        settings = settings_of(self.step, self._counters)
         graphs = self._graphs.pop((signature, settings), None)
         if graphs is None:
-            graphs = StepGraphs(call, trace_step(call, arguments, needs_grad), self.compile_step)
-            # An attribute that the step itself changes, such as a count of calls, is not a setting.
-            self._counters |= {place for place, _ in settings ^ _settings_of(self.step, self._counters)}
-            settings = _settings_of(self.step, self._counters)
+            graphs = StepGraphs(call, self._trace(call, arguments, needs_grad), self.compile_step)
+            settings = settings_of(self.step, self._counters)
             if len(self._graphs) == _MAX_TRACES:
                 del self._graphs[next(iter(self._graphs))]
         self._graphs[signature, settings] = graphs
         return graphs
+
+    def _trace(self, call: StepCall, arguments: Sequence[Tensor], needs_grad: Sequence[bool]) -> StepTrace:
+        before = settings_of(self.step, set())
+        trace = trace_step(call, arguments, needs_grad)
+        # An attribute that the step itself changes, such as a count of calls, is no setting if nothing depends on it.
+        changed = {place for place, _ in before ^ settings_of(self.step, set())}
+        if changed and trace_step(call, arguments, needs_grad).module.code != trace.module.code:
+            names = sorted(f"{path}.{name}".lstrip(".") for path, name in changed)
+            raise StepError(f"Recurrent: the step changes and uses {names}; carry such a value in the state instead")
+        self._counters |= changed
+        return trace
 
 
 def recurrent(
@@ -204,20 +226,4 @@ def _is_transformed(tensors: Sequence[Tensor]) -> bool:
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-    )
-
-
-def _settings_of(step: nn.Module, ignored: set[tuple[str, str]]) -> frozenset[tuple[tuple[str, str], Any]]:
-    """What a trace has built in: the submodules, and their plain attributes such as ``training`` and ``p``."""
-
-    def is_plain(value: Any) -> bool:
-        if isinstance(value, tuple):
-            return all(map(is_plain, value))
-        return value is None or isinstance(value, int | float | str) or (callable(value) and value.__hash__ is not None)
-
-    return frozenset(
-        ((path, name), value)
-        for path, module in step.named_modules()
-        for name, value in (("", module), *vars(module).items())
-        if is_plain(value) and (path, name) not in ignored
     )

@@ -2,12 +2,15 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -117,6 +120,12 @@ STEPS = {
         Step(lambda s, x, h: (h, s.norm(h) * x.sum()), norm=nn.BatchNorm1d(4).eval()),
         *gru_inputs(),
     ),
+    "keys in another order": lambda: (
+        Step(lambda _, x, h: (x, ({"b": h[0]["a"], "a": h[0]["b"] * x},))),
+        torch.randn(4, 3, requires_grad=True),
+        ({"a": torch.randn(3), "b": torch.randn(3)},),
+    ),
+    "pruned": lambda: (Step(in_place, linear=prune.l1_unstructured(nn.Linear(3, 4), "weight", 0.5)), *gru_inputs()),
     "strided": lambda: (GRU(), torch.randn(3, 2, 5, requires_grad=True).permute(2, 1, 0), torch.ones(1).expand(2, 4)),
 }
 
@@ -181,6 +190,77 @@ def test_a_new_length_traces_nothing_but_a_new_setting_does():
     layer.step.gru.dropout.p = 0.1
     layer.step.gru.head.weight = nn.Parameter(torch.randn(2, 4))
     assert_equals_loop(layer, *gru_inputs())
+
+
+CHANGES = {
+    "list": ([1.0], lambda k: k[0], lambda s: s.k.insert(0, 0.5)),
+    "dict": ({"t": [1.0]}, lambda k: k["t"][0], lambda s: s.k.update(t=[0.5])),
+    "configuration": (SimpleNamespace(t=1.0), lambda k: k.t, lambda s: setattr(s.k, "t", 0.5)),
+    "numpy scalar": (np.float32(1), float, lambda s: setattr(s, "k", np.float32(0.5))),
+    "numpy array": (np.ones(2), lambda k: float(k[1]), lambda s: s.k.fill(0.5)),
+    "tensor in a list": ([torch.ones(4)], lambda k: k[0], lambda s: s.k.insert(0, s.k.pop() / 2)),
+    "hook": (1.0, float, lambda s: s.cell.register_forward_hook(lambda module, args, h: h / 2)),
+}
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_changed_setting_takes_effect_wherever_it_is_kept(case):
+    value, read, change = CHANGES[case]
+    step = Step(lambda s, x, h: (x, s.cell(x, h) * read(s.k)), cell=nn.GRUCell(3, 4), k=copy.deepcopy(value))
+    layer = L.Recurrent(step)
+    for _ in range(2):
+        assert_equals_loop(layer, *gru_inputs())
+    change(step)
+    assert_equals_loop(layer, *gru_inputs())
+    assert len(layer._graphs) == 2
+
+
+def with_one_mask(self, x, h):
+    if self.kept is None:
+        self.kept = torch.rand_like(h)
+    return x, self.cell(x, h * self.kept)
+
+
+def with_last_state(self, x, h):
+    self.kept = self.cell(x, h)
+    return x, self.kept
+
+
+def with_lazy_weights(self, x, h):
+    return self.lazy(h), self.cell(x, h)
+
+
+@pytest.mark.parametrize("length", [1, 4])
+@pytest.mark.parametrize("function", [with_one_mask, with_last_state, with_lazy_weights])
+def test_a_step_may_give_itself_tensors_on_its_first_call(function, length):
+    def make():
+        torch.manual_seed(2)
+        lazy = nn.LazyLinear(2) if function is with_lazy_weights else None
+        return Step(function, cell=nn.GRUCell(3, 4), kept=None, lazy=lazy)
+
+    layer, twin, inputs = L.Recurrent(make(), reverse=True), make(), gru_inputs(length)
+    for _ in range(2):
+        assert_close(outcome(layer, layer.step, *inputs), outcome(loop(twin, reverse=True), twin, *inputs))
+    assert layer.step.kept is None or type(layer.step.kept) is torch.Tensor
+
+
+def test_recompute_replays_a_generator_of_the_step():
+    generator = torch.Generator()
+    step = Step(lambda s, x, h: (x, s.cell(x, h) * torch.rand(4, generator=generator)), cell=nn.GRUCell(3, 4))
+    inputs, found = gru_inputs(), []
+    for run in (L.Recurrent(step, recompute=True), loop(step)):
+        generator.manual_seed(0)
+        found.append((outcome(run, step, *inputs), generator.get_state()))
+    assert_close(*found)
+
+
+def test_anomaly_detection_and_vectorised_jacobians():
+    layer, inputs = L.Recurrent(GRU()), gru_inputs()
+    with torch.autograd.set_detect_anomaly(True):
+        assert_equals_loop(layer, *inputs)
+        assert torch.is_anomaly_check_nan_enabled()
+    jacobian = torch.autograd.functional.jacobian
+    assert_close(jacobian(layer, inputs, vectorize=True), jacobian(loop(layer.step), inputs))
 
 
 def test_gradients_that_nobody_needs_are_not_computed():
@@ -312,7 +392,12 @@ BAD_STEPS = [
     (Step(lambda _, x, h: (x, h[:1])), r"turns \[\[2, 4\]\] into \[\[1, 4\]\]"),
     (Step(lambda _, x, h: (x, (h, h))), "state must keep its shape"),
     (Step(lambda _, x, h: (x[x > 0], h)), "must not depend on the data"),
-    (Step(lambda _, x, h: h), "must return a pair"),
+    (Step(lambda _, x, h: h), "must return a pair.*one tensor"),
+    (Step(lambda s, x, h: (setattr(s, "t", s.t + 1) or x * s.t, h), t=0), r"changes and uses \['t'\]"),
+    (
+        Step(lambda s, x, h: (x, setattr(s, "m", h if s.m is None else s.m + h) or s.m), m=None),
+        "updates its buffer 'm'",
+    ),
     (Step(lambda _, x, h: (x, h * OUTSIDE)), "not one of its own"),
 ]
 
