@@ -11,6 +11,7 @@ from ._backward import BackwardGraph
 from ._helper import LayerHelper, ParamAttr
 from ._program import Program
 from ._variable import Variable
+from .apply import apply
 from .conv2d import conv2d
 from .cross_entropy import cross_entropy
 from .data import data
@@ -27,6 +28,7 @@ __all__ = [
     "Program",
     "Recurrent",
     "Variable",
+    "apply",
     "conv2d",
     "cross_entropy",
     "data",

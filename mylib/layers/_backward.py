@@ -14,7 +14,7 @@ from ._drawing import draw
 from ._inference import FreeDimension, fake_data
 from ._tracing import TRACE_LOCK, FakeWorld, autocast_state, first_line, without_autocast
 from ._variable import describe
-from ._weights import call_with
+from ._weights import call_with, keeping_no_fakes
 
 _MAX_VARIANTS = 32
 
@@ -44,7 +44,7 @@ class BackwardGraph:
         trainable: Mapping[str, nn.Parameter],
         examples: Mapping[FreeDimension, int],
     ) -> None:
-        self._forward, self._data, self._trainable = forward, data, trainable
+        self._forward, self._data, self._trainable, self._examples = forward, data, trainable, examples
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         self.__signature__ = inspect.Signature([inspect.Parameter(str(node.target), kind) for node in data])
         device = next(iter(self._state().values()), torch.empty(0)).device
@@ -52,6 +52,11 @@ class BackwardGraph:
         # torch traces some cases apart (sizes 0 and 1, another dtype, eval mode); each gets a graph on first use.
         self._special: collections.deque[_Variant] = collections.deque(maxlen=_MAX_VARIANTS)
         self.graph_module = self._general.module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Traced graphs hold fake tensors, so a copy traces its own."""
+        declared = [(node.target, node.meta["shape"], node.meta["dtype"]) for node in self._data]
+        return _redeclared, (self._forward, declared, self._trainable, self._examples)
 
     @property
     def graph(self) -> fx.Graph:
@@ -131,12 +136,19 @@ class BackwardGraph:
             gradient_names.extend(reached)
             return [loss, *reached.values()]
 
-        with TRACE_LOCK, _one_convolution_backend():
+        with TRACE_LOCK, _one_convolution_backend(), keeping_no_fakes(self._forward):
             module = world.trace(forward_and_backward, [*fake_state, *data])
         _name_inputs(module, [*names, *self.__signature__.parameters])
         symbols: list[Any] = list(self._free_sizes(data).values())
         guards = world.shape_env.produce_guards_expression(symbols, ignore_static=False)
         return _Variant(module, gradient_names, self._setting(like), world, compile(guards or "True", "guards", "eval"))
+
+
+def _redeclared(forward: fx.GraphModule, declared: Sequence[Any], *rest: Any) -> BackwardGraph:
+    graph = fx.Graph()
+    for name, shape, dtype in declared:
+        graph.placeholder(name).meta.update(shape=shape, dtype=dtype)
+    return BackwardGraph(forward, list(graph.nodes), *rest)
 
 
 @contextlib.contextmanager

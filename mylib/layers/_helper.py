@@ -38,7 +38,7 @@ class ParamAttr:
 
     Args:
         name: its name in the program and in state dicts. Layers that give the same name share the parameter.
-        initializer: fills the tensor in place, as the functions of ``torch.nn.init`` do.
+        initializer: fills the tensor in place, as the functions of ``torch.nn.init`` do, or returns a new one.
         trainable: False keeps the parameter out of training.
     """
 
@@ -130,7 +130,7 @@ class LayerHelper:
         shared = self._recorder.attributes.get(name)
         if not isinstance(shared, nn.Parameter):
             values = torch.zeros(tuple(shape), dtype=self.dtype)
-            (attr.initializer or initializer)(values)
+            _initialize(values, attr.initializer or initializer)
             self._recorder.register(name, parameter := nn.Parameter(values, attr.trainable))
             return parameter
         if (shared.shape, shared.dtype) != (tuple(shape), self.dtype):
@@ -184,6 +184,16 @@ class LayerHelper:
                 self._recorder.set_name(variable.node, self.name)
                 variable.node.meta["feature_dim"] = feature_dim
         return result
+
+
+def _initialize(values: Tensor, initializer: Initializer) -> None:
+    """Ignoring the result of ``torch.randn_like`` would leave zeros, and a network that does not learn."""
+    result = initializer(values)
+    if not isinstance(result, Tensor) or result.untyped_storage().data_ptr() == values.untyped_storage().data_ptr():
+        return
+    if result.shape != values.shape:
+        raise ValueError(f"initializer must fill or return a tensor of shape {[*values.shape]}, got {[*result.shape]}")
+    values.copy_(result.detach())
 
 
 def _as_attr(attr: Attr) -> ParamAttr:

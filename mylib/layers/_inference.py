@@ -2,15 +2,15 @@
 
 import contextvars
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
 from ._tracing import FakeWorld
-from ._weights import call_with
+from ._weights import call_with, keeping_no_fakes, weights_of
 
 # Symbols take the branches of an example size. This one survives six halvings, divides by 3 and 5, and is
 # unlikely to be one of the declared sizes.
@@ -38,6 +38,13 @@ def fake_data(world: FakeWorld, node: fx.Node, examples: Mapping[FreeDimension, 
     ]
     with world.active():
         return torch.empty(sizes, **{"dtype": node.meta["dtype"], **options})
+
+
+def _call_without_effects(module: nn.Module, args: Sequence[Any]) -> Any:
+    if any(map(nn.parameter.is_lazy, weights_of(module).values())):
+        raise ValueError("a lazy module needs one call on real data before it joins a program")
+    with keeping_no_fakes(module):
+        return call_with(module, {name: torch.empty_like(buffer) for name, buffer in module.named_buffers()}, args)
 
 
 class Inference:
@@ -110,8 +117,7 @@ class Inference:
                 if node.op == "call_method":
                     value = getattr(args[0], str(node.target))(*args[1:], **kwargs)
                 elif isinstance(node.target, str):
-                    module = self._attributes[node.target]
-                    value = call_with(module, {name: torch.empty_like(b) for name, b in module.named_buffers()}, args)
+                    value = _call_without_effects(self._attributes[node.target], args)
                 else:
                     value = node.target(*args, **kwargs)
         finally:

@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch import fx, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -26,6 +27,19 @@ def active_recorder(layer: str) -> Recorder:
     return _open.stack[-1]._recorder
 
 
+class _ProgramModule(fx.GraphModule):
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """``to()`` converts parameters in place but replaces buffers, which the program's other modules share."""
+        shared = dict(self._buffers)
+        super()._apply(fn, recurse)
+        for name, old in shared.items():
+            new = self._buffers[name]
+            if old is not None and new is not None and torch._has_compatible_shallow_copy_type(old, new):
+                old.data = new
+                self._buffers[name] = old
+        return self
+
+
 class Program:
     """A network, declared by calling layers inside ``with Program() as program:``."""
 
@@ -38,6 +52,9 @@ class Program:
 
     def __exit__(self, *exception: object) -> None:
         _open.stack.pop()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Program cannot be pickled or copied; its modules and backward graphs can")
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Each parameter once, in the order of declaration."""
@@ -61,7 +78,7 @@ class Program:
             raise ValueError("module needs at least one variable to compute, got none")
         data = self._data_behind([self._node_of(variable, "each output") for variable in variables])
         nodes = tree_map(lambda variable: variable.node, outputs[0] if len(outputs) == 1 else outputs)
-        return fx.GraphModule(self._recorder.attributes, subgraph(self._recorder.graph, data, nodes), "ProgramModule")
+        return _ProgramModule(self._recorder.attributes, subgraph(self._recorder.graph, data, nodes), "ProgramModule")
 
     def backward(self, loss: Variable, no_grad: Iterable[str | Variable | nn.Parameter] = ()) -> BackwardGraph:
         """Forward and backward of a scalar ``loss`` as one graph, built from shapes alone.

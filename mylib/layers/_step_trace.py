@@ -1,17 +1,15 @@
 """Traces one step of a Recurrent, forward and backward, and checks that it can be repeated."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
 from ._tracing import FakeWorld, aten, first_line, without_autocast
-from ._weights import call_with, weights_of
+from ._weights import call_with, keeping_no_fakes
 
 
 class StepError(ValueError):
@@ -110,8 +108,10 @@ def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bo
         given, x, state = call.split(flat)
         weights = dict(zip(call.weight_names, given, strict=True))
         # The copies let the step work in place on its arguments; they are dropped from the graph below.
-        with _keeping_no_fakes(call.step):
+        with keeping_no_fakes(call.step) as kept:
             y, state = call(weights, [t.clone() for t in x], [t.clone() for t in state])
+        if kept:
+            raise StepKeepsTensor(f"Recurrent: the step stores new tensors, {kept}; carry them in the state instead")
         reassigned.update(name for name, t in zip(call.weight_names, given, strict=True) if weights[name] is not t)
         return y, [*tensors_in(y), *map(_laid_out_as, state, flat[first_state:])]
 
@@ -157,25 +157,6 @@ def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bo
             copy.replace_all_uses_with(node)
             module.graph.erase_node(copy)
     return StepTrace(module, output, results)
-
-
-@contextlib.contextmanager
-def _keeping_no_fakes(step: nn.Module) -> Iterator[None]:
-    """If the step stores a fake tensor, puts it back as it was."""
-    tables = [
-        table for part in step.modules() for table in (vars(part), part._parameters, part._buffers, part._modules)
-    ]
-    before: list[Any] = [dict(table) for table in tables]
-    try:
-        yield
-    finally:
-        kept = [name for name, tensor in weights_of(step).items() if isinstance(tensor, FakeTensor)]
-        if kept:
-            for table, entries in zip(tables, before, strict=True):
-                table.clear()
-                table.update(entries)
-    if kept:
-        raise StepKeepsTensor(f"Recurrent: the step stores the new tensor {kept[0]!r}; carry it in the state instead")
 
 
 def _laid_out_as(tensor: Tensor, model: Tensor) -> Tensor:

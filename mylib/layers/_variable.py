@@ -1,7 +1,9 @@
 """Variables, and the recorder that turns what is done with them into an fx graph."""
 
+import keyword
 import operator
 from collections.abc import Iterator
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 else:
     _Proxy = fx.Proxy
 
-_RESERVED = frozenset(dir(fx.GraphModule(nn.Module(), fx.Graph())))
+_RESERVED = frozenset((*keyword.kwlist, *dir(fx.GraphModule(nn.Module(), fx.Graph()))))
 
 
 class Variable(_Proxy):
@@ -96,6 +98,7 @@ class Recorder(GraphAppendingTracer):
         self.attributes: dict[str, Any] = {}
         self.inference = Inference(self.attributes)
         self.names: set[str] = set()
+        self._aliases: dict[Tensor, Tensor] = {}
 
     def unused_name(self, stem: str) -> str:
         taken = {name.partition(".")[0] for name in (*self.names, *self.attributes)}
@@ -108,7 +111,7 @@ class Recorder(GraphAppendingTracer):
     def register(self, name: str, attribute: Tensor | nn.Module) -> None:
         parts = name.split(".")
         if not all(part.isidentifier() or part.isdigit() for part in parts) or _RESERVED.intersection(parts):
-            raise ValueError(f"name must be dotted identifiers that are not attributes of a module, got {name!r}")
+            raise ValueError(f"name must be dotted identifiers, none a keyword or a module's attribute, got {name!r}")
         for other in self.attributes:
             if f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}."):
                 raise ValueError(f"the name {name!r} clashes with {other!r}")
@@ -129,7 +132,11 @@ class Recorder(GraphAppendingTracer):
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, Variable) and a.tracer is not self:
             raise ValueError(f"{a!r} belongs to another program")
+        if isinstance(a, Real) and type(a) not in (bool, int, float):  # numpy's, which fx cannot write as code
+            return int(a) if isinstance(a, Integral) else float(a)
         if isinstance(a, Tensor):
+            if not isinstance(a, nn.Parameter) and not a.requires_grad:
+                a = self._aliases.setdefault(a, a.detach())  # a module's to() must not convert the caller's tensor
             name = self.name_of(a, "parameter" if isinstance(a, nn.Parameter) else "constant")
             node = self.graph.create_node("get_attr", name)
             node.meta["name"] = name
@@ -156,7 +163,7 @@ class Recorder(GraphAppendingTracer):
             return tuple(items) if isinstance(value, torch.Size) else type(value)(items)
         if isinstance(value, torch.SymInt) and fixed_size(value) is not None:
             return fixed_size(value)
-        if not isinstance(value, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
+        if not isinstance(value, Tensor | torch.device | torch.SymInt | torch.SymFloat | torch.SymBool):
             return value
         self.set_name(node, self.unused_name(node.name.rstrip("_0123456789")))
         return (_FreeSize if isinstance(value, torch.SymInt) else Variable)(node, self)

@@ -1,9 +1,11 @@
 """Calls a module with other tensors in place of its own."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
 
 def _slots(module: nn.Module) -> Iterator[tuple[str, Any, str, Tensor]]:
@@ -40,3 +42,23 @@ def call_with(module: nn.Module, weights: dict[str, Tensor], args: Sequence[Any]
             if table[key] is not stand_in:
                 weights[names[id(own)]] = table[key]
             table[key] = own
+
+
+@contextlib.contextmanager
+def keeping_no_fakes(module: nn.Module) -> Iterator[list[str]]:
+    """If the module stores fake tensors, as a cache would, puts it back as it was and lists their names."""
+    parts = list(module.modules())
+    tables = [table for part in parts for table in (vars(part), part._parameters, part._buffers, part._modules)]
+    before: list[Any] = [dict(table) for table in tables]
+    held = weights_of(module)
+    kept: list[str] = []
+    try:
+        yield kept
+    finally:
+        kept += [
+            name for name, t in weights_of(module).items() if isinstance(t, FakeTensor) and held.get(name) is not t
+        ]
+        if kept:
+            for table, entries in zip(tables, before, strict=True):
+                table.clear()
+                table.update(entries)

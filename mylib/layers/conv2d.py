@@ -12,7 +12,7 @@ def conv2d(
     out_channels: int,
     kernel_size: IntOrPair,
     stride: IntOrPair = 1,
-    padding: IntOrPair = 0,
+    padding: IntOrPair | str = 0,
     dilation: IntOrPair = 1,
     groups: int = 1,
     *,
@@ -27,8 +27,10 @@ def conv2d(
     """
     with LayerHelper("conv2d", input, name=name, param_attr=param_attr, bias_attr=bias_attr, act=act) as helper:
         weights = helper.weights(filter_shapes(helper, out_channels, kernel_size, groups))
+        stride, border, dilation = window(stride, 0 if isinstance(padding, str) else padding, dilation)
+        padding = padding if isinstance(padding, str) else border  # "same" or "valid"
         terms = [
-            helper.call(torch.conv2d, x, weight, bias, *window(stride, padding, dilation), groups)
+            helper.call(torch.conv2d, x, weight, bias, stride, padding, dilation, groups)
             for x, weight, bias in zip(helper.inputs, weights, helper.biases(out_channels), strict=True)
         ]
         return helper.finish(helper.sum(terms), feature_dim=1)

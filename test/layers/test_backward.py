@@ -1,5 +1,7 @@
 """The backward graph, against eager autograd."""
 
+import copy
+import pickle
 from xml.etree import ElementTree
 
 import pytest
@@ -116,6 +118,25 @@ def test_gradients_share_no_memory():
     first, second = program.backward(loss)(torch.ones(3))[1].values()
     first.zero_()
     assert second.tolist() == [6, 6, 6]
+
+
+def test_it_pickles_and_copies_along_with_a_module(built):
+    program, loss, step = built
+    pair, data = (program.module(loss), step), batch()
+    for model, twin in (copy.deepcopy(pair), pickle.loads(pickle.dumps(pair))):
+        assert_close(twin(**data), step(**data))
+        model.head.bias.data[0] += 1
+        assert_close(twin(**data)[0], model(**data))
+        assert twin(**data)[0] != step(**data)[0]
+    with pytest.raises(TypeError, match="its modules and backward graphs can"):
+        copy.deepcopy(program)
+
+
+def test_it_builds_under_anomaly_detection(built):
+    program, loss, step = built
+    data = batch()
+    with torch.autograd.set_detect_anomaly(True):
+        assert_close(program.backward(loss)(**data), step(**data))
 
 
 def test_it_prints_and_draws(built, tmp_path):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -79,6 +80,58 @@ def test_variables_take_torch_functions_arithmetic_and_modules(program):
     assert set(model.parameters()) == set(norm.parameters())
 
 
+def test_an_applied_module_stays_whole(program):
+    block = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Dropout())
+    twin, lstm = copy.deepcopy(block), nn.LSTM(4, 2)
+    outputs, _ = L.apply(lstm, L.apply(block, L.data("x", [None, 3]), name="block").expand(2, -1, -1))
+    loss, x = L.mean(outputs), torch.randn(5, 3)
+    model, step = program.module(loss), program.backward(loss)
+    assert outputs.shape == (2, None, 2)
+    for training in (True, False):
+        model.train(training)
+        torch.manual_seed(1)
+        value, gradients = step(x)
+        torch.manual_seed(1)
+        expected = lstm(twin.train(training)(x).expand(2, -1, -1))[0].mean()
+        assert_close((value, gradients["block.0.weight"]), (expected, *torch.autograd.grad(expected, twin[0].weight)))
+        assert_close(block.state_dict(), twin.state_dict())
+    assert_close(model(x), expected)
+
+
+def test_declaring_leaves_no_fake_tensor_in_a_cache(program):
+    class Cached(nn.Module):
+        ramp = None
+
+        def forward(self, x):
+            if self.ramp is None:
+                self.ramp = torch.arange(2.0)
+            return x * self.ramp
+
+    cached, x = Cached(), torch.randn(3, 2)
+    loss = L.mean(L.apply(cached, L.fc(L.data("x", [None, 2]), 2)))
+    step = program.backward(loss)
+    assert cached.ramp is None
+    assert_close(step(x)[0], program.module(loss)(x))
+
+
+def test_constants_and_devices_follow_a_module(program):
+    x, mixing = L.data("x", [None, 3]), torch.ones(2, 2)
+    loss = L.mean(L.fc(x, 2) @ mixing + torch.ones(2, device=x.device))
+    assert x.device.type == "cpu" and x.device == torch.device("cpu")
+    step, model, x = program.backward(loss), program.module(loss).double(), torch.randn(4, 3).double()
+    assert_close(step(x)[0], model(x))
+    assert_close(program.module(loss)(x), model(x))
+    assert mixing.dtype == torch.float32
+    assert copy.deepcopy(model).to("meta")(x.to("meta")).is_meta
+
+
+def test_numpy_numbers_named_padding_and_an_initializer_that_returns(program):
+    x = L.data("x", [None, 1, 4, 5]) * np.float32(2) / np.sqrt(4)
+    y = L.conv2d(x, np.int64(1), 3, padding="same", param_attr=L.ParamAttr(initializer=torch.ones_like))
+    x = torch.randn(2, 1, 4, 5)
+    assert_close(program.module(y.sum(np.int64(1)))(x), F.conv2d(x, torch.ones(1, 1, 3, 3), padding=1)[:, 0])
+
+
 def test_a_free_size_can_match_one_derived_from_another(program):
     image, label = L.data("image", [None, 3, None, None]), L.data("label", [None, None, None], dtype=torch.int64)
     cost = L.cross_entropy(L.conv2d(image, 4, 3, stride=2), label)
@@ -116,6 +169,9 @@ MISTAKES = {
     r"shared parameter 'w' is float32\[2, 4\]": lambda x, v: L.fc([v, v[:, :3]], 2, param_attr="w"),
     r"'w.b' clashes with 'w'": lambda x, v: L.fc(v, 2, param_attr="w", bias_attr="w.b"),
     r"got 'forward.weight'": lambda x, v: L.fc(v, 2, name="forward"),
+    r"keyword.* got 'in.weight'": lambda x, v: L.fc(v, 2, name="in"),
+    r"initializer .*\[2, 4\], got \[4, 2\]": lambda x, v: L.fc(v, 2, param_attr=L.ParamAttr("w", lambda w: w.T + 1)),
+    r"apply 'apply_0' .*lazy module": lambda x, v: L.apply(nn.LazyLinear(2), v),
     r"act must be .* got 'rleu'": lambda x, v: L.fc(v, 2, act="rleu"),
     r"fc takes variables.*Tensor": lambda x, v: L.fc(torch.ones(2, 2), 2),
     r"conv2d .*\[N, C, H, W\]": lambda x, v: L.conv2d(v, 2, 3),
