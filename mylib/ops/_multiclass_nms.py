@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import _register_namedtuple
 
 from mylib.ops._batching import batch_first
 
@@ -18,6 +19,11 @@ class Detections(NamedTuple):
     labels: Tensor
     indices: Tensor
     counts: Tensor
+
+
+# A model that returns it can then be saved by `torch.export`, and a saved result read by `torch.load`.
+_register_namedtuple(Detections, serialized_type_name="mylib.ops.Detections")
+torch.serialization.add_safe_globals([Detections])
 
 
 def multiclass_nms(

@@ -29,7 +29,7 @@ class Head(nn.Module):
         pooled = ops.roi_align(features, [kept], 2, 0.25)
         levels = ops.multiscale_roi_align([features, features[:, :, ::2, ::2]], [boxes], 2, [0.25, 0.125])
         best = ops.multiclass_nms(boxes[None], ops.reduce_max(levels, (2, 3))[None], 0.5, 0.0, 5)
-        return pooled, best.boxes, best.counts
+        return pooled, best
 
 
 def inputs(count):
