@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any, Optional, TypeVar
 
 import torch
@@ -33,12 +34,19 @@ def _accept_numpy_names(function: Callable[..., _Result]) -> Callable[..., _Resu
     return renaming
 
 
+def _plain(dim: Any) -> Any:
+    """The dispatcher takes a numpy integer inside a list, but not alone."""
+    return int(dim) if not isinstance(dim, int) and isinstance(dim, Integral) else dim
+
+
 # Only as Optional[BroadcastingList1[int]] does TorchScript take an int, a tuple or a list for `dim`.
 # mypy: disable-error-code="valid-type"
 # ruff: noqa: UP045
 @_accept_numpy_names
 def reduce_min(input: Tensor, dim: Optional[BroadcastingList1[int]] = None, keepdim: bool = False) -> Tensor:
     """The smallest value over `dim`. Arguments, NaN and gradients are as in `reduce_max`."""
+    if not torch.jit.is_scripting():
+        dim = _plain(dim)
     return torch.ops.mylib.reduce_min(input, dim, keepdim)
 
 
@@ -56,6 +64,8 @@ def reduce_max(input: Tensor, dim: Optional[BroadcastingList1[int]] = None, keep
     Returns:
         A contiguous tensor of the input's dtype.
     """
+    if not torch.jit.is_scripting():
+        dim = _plain(dim)
     return torch.ops.mylib.reduce_max(input, dim, keepdim)
 
 
@@ -63,7 +73,7 @@ class _Reduce(nn.Module):
     @_accept_numpy_names
     def __init__(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> None:
         super().__init__()
-        self.dim = list(dim) if isinstance(dim, Sequence) else dim
+        self.dim = list(dim) if isinstance(dim, Sequence) else _plain(dim)
         self.keepdim = keepdim
 
     def extra_repr(self) -> str:

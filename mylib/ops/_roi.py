@@ -29,6 +29,8 @@ def box_table(op: str, boxes: Boxes, like: Tensor, coordinates: int = 4) -> Tens
     """`boxes` as one tensor whose rows start with an image index. A list has one tensor for each image."""
     if isinstance(boxes, Tensor):
         return boxes
+    if not torch.jit.is_scripting():
+        _check_list(op, boxes)
     tables: list[Tensor] = []
     for image, image_boxes in enumerate(boxes):
         if not torch.jit.is_scripting():
@@ -39,6 +41,12 @@ def box_table(op: str, boxes: Boxes, like: Tensor, coordinates: int = 4) -> Tens
     if len(tables) == 0:
         return torch.zeros([0, coordinates + 1], dtype=torch.float32, device=like.device)
     return torch.cat(tables)
+
+
+@torch.jit.unused
+def _check_list(op: str, boxes: list[Tensor]) -> None:
+    if not isinstance(boxes, Sequence):
+        raise TypeError(f"{op}: boxes must be a tensor or a list of tensors, got {type(boxes)}")
 
 
 @torch.jit.unused

@@ -168,6 +168,12 @@ def test_numpy_names():
         ops.reduce_max(input, 0, axis=1)
 
 
+def test_dim_may_be_a_numpy_integer():
+    input, dim = torch.arange(6.0).view(2, 3), torch.tensor([1]).numpy()[0]
+    assert ops.reduce_max(input, dim).tolist() == [2, 5]
+    assert torch.jit.script(ops.ReduceMin(dim))(input).tolist() == [0, 3]
+
+
 def test_script_takes_every_form_of_dim():
     def forms(x: torch.Tensor):
         return ops.reduce_max(x), ops.reduce_max(x, 1), ops.reduce_min(x, (0, 1)), ops.reduce_min(x, [0], True)

@@ -133,6 +133,9 @@ def test_a_malformed_list_names_its_entry():
         ops.roi_align(features(2, 1, 4, 4), [torch.zeros(1, 4), torch.zeros(2, 5)], 2)
     with pytest.raises(TypeError, match="boxes must be a tensor or a list of tensors"):
         ops.roi_align(features(2, 1, 4, 4), [[0, 0, 1, 1]], 2)
+    for boxes in (None, torch.zeros(1, 5).numpy()):
+        with pytest.raises(TypeError, match=f"list of tensors, got {type(boxes)}"):
+            ops.roi_align(features(2, 1, 4, 4), boxes, 2)
 
 
 @each_operator
