@@ -49,15 +49,29 @@ class Search:
     operator_seconds: float
 
 
+def upright(stored: Image.Image) -> Image.Image:
+    try:
+        return ImageOps.exif_transpose(stored)
+    except SyntaxError:  # a viewer ignores damaged EXIF data; damaged pixels raise again
+        return stored.copy()
+
+
+def why_unknown(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(12)
+    if start[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
+        return "it is a HEIC photo, which Pillow cannot decode; export it as JPEG"
+    return "it is not in a known image format, such as PNG or JPEG" if start else "it is empty"
+
+
 def read_photo(path: Path) -> Image.Image:
     """The photo in RGB, as a viewer shows it: turned upright, and on white where it is transparent."""
     try:
         # Given a path, Pillow maps a raw TIFF into memory and scrambles one that is stored on its side.
         with path.open("rb") as file, Image.open(file) as stored:
-            photo = ImageOps.exif_transpose(stored)
+            photo = upright(stored)
     except UnidentifiedImageError:
-        cause = "it is empty" if path.stat().st_size == 0 else "it is not in a known image format, such as PNG or JPEG"
-        raise InputError(f"cannot read {path}: {cause}") from None
+        raise InputError(f"cannot read {path}: {why_unknown(path)}") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     if photo.mode.startswith(("I", "F")):  # Pillow would clip these deep greys at 255
@@ -173,6 +187,8 @@ def compare_with_torchvision(ours: Search, features: Tensor, marked: Tensor, thr
 def read_input(options: argparse.Namespace) -> tuple[Image.Image, Box]:
     if not 0 < options.threshold < 1:
         raise InputError(f"--threshold must be between 0 and 1, got {options.threshold}")
+    if options.image is None and options.box and Path(options.box[-1]).suffix[1:2].isalpha():
+        options.image = Path(options.box.pop())  # --box takes all the words after it
     if options.image is None:
         from skimage import data
 

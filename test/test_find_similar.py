@@ -70,6 +70,7 @@ WRITERS = {
     "floats.tiff": Image.fromarray(np.array(TOP_ROW, np.float32) / 255).save,
     "turned.jpg": turned_by_exif,
     "turned.tiff": lambda path: TOP_ROW.transpose(Image.Transpose.ROTATE_90).save(path, tiffinfo={0x0112: 6}),
+    "damaged exif.png": lambda path: TOP_ROW.save(path, exif=b"Exif\0\0not a directory"),
     "png by another name.jpg": lambda path: TOP_ROW.save(path, "PNG"),
 }
 
@@ -103,6 +104,8 @@ def test_reads_a_box_however_it_is_typed(words):
         (".", "cannot read .: Is a directory"),
         ("empty.png", "it is empty"),
         ("notes.png", "not in a known image format"),
+        ("phone.jpg", "it is a HEIC photo"),
+        ("--box 9 9 40 40 blank.png", "the marked box is blank"),
         ("cut.png", "cannot read cut.png: .*truncated"),
         ("blank.png", "mark one object of blank.png with --box"),
         ("blank.png --box 9 9 40 40", "the marked box is blank"),
@@ -121,6 +124,7 @@ def test_names_the_cause_of_a_failure(demo, tmp_path, monkeypatch, arguments, ca
     TOP_ROW.save("row.png")
     Image.new("L", (64, 64), 200).save("blank.png")
     (tmp_path / "empty.png").touch()
+    (tmp_path / "phone.jpg").write_bytes(b"\0\0\0\x18ftypheic" + bytes(99))
     (tmp_path / "notes.png").write_text("not a picture")
     (tmp_path / "cut.png").write_bytes((tmp_path / "row.png").read_bytes()[:5000])
     with pytest.raises(SystemExit, match=cause):
