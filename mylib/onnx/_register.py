@@ -22,10 +22,13 @@ def _register() -> None:
     try:
         from torch.onnx._internal.exporter._torchlib._torchlib_registry import onnx_impl
 
-        from mylib.onnx._table import FIRST_OPSET, build_table
+        from mylib.onnx._table import FIRST_OPSET, build_table, refusal
 
         for operator, form in build_table().items():
-            onnx_impl(operator, no_compile=True, opset_introduced=FIRST_OPSET.get(operator.name(), 18))(form)
+            first = FIRST_OPSET.get(operator.name(), 18)
+            onnx_impl(operator, no_compile=True, opset_introduced=first)(form)
+            if first > 18:  # the exporter's own error would not say why it finds no form
+                onnx_impl(operator, no_compile=True)(refusal(f"{operator.name()} needs opset_version={first} or later"))
     except Exception as error:  # the export of models that do not use mylib must go on
         warnings.warn(
             f"mylib could not register with this torch's ONNX exporter ({error!r}); "

@@ -26,11 +26,12 @@ _FORMS: dict[str, Callable[..., Any]] = {
 
 def build_table() -> dict[Any, Callable[..., Any]]:
     names = [name for name in ops.__all__ if hasattr(torch.ops.mylib, name)]
-    return {getattr(torch.ops.mylib, name).default: _FORMS.get(name) or _refusal(name) for name in names}
+    missing = "mylib's {} has no ONNX form. These operators have one: " + ", ".join(_FORMS)
+    return {getattr(torch.ops.mylib, name).default: _FORMS.get(name) or refusal(missing.format(name)) for name in names}
 
 
-def _refusal(name: str) -> Callable[..., Any]:
+def refusal(reason: str) -> Callable[..., Any]:
     def refuse(*args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(f"mylib's {name} has no ONNX form. These operators have one: {', '.join(_FORMS)}")
+        raise NotImplementedError(reason)
 
     return refuse

@@ -162,6 +162,12 @@ def test_what_onnx_cannot_say_is_an_error(function, message):
         torch.onnx.export(Model(function).eval(), (rois(3),), verbose=False)
 
 
+def test_an_opset_without_deform_conv_is_named():
+    inputs = torch.ones(1, 1, 2, 2), torch.ones(1, 2, 2, 2)
+    with pytest.raises(torch.onnx.OnnxExporterError, match="deform_conv2d needs opset_version=19"):
+        torch.onnx.export(ops.DeformConv2d(1, 1, 1).eval(), inputs, opset_version=18, verbose=False)
+
+
 @pytest.mark.subprocess
 def test_mylib_may_be_imported_after_the_exporter_has_loaded():
     script = """
