@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from ._drawing import draw
 from ._inference import FreeDimension, fake_data
-from ._tracing import TRACE_LOCK, FakeWorld, autocast_state, first_line, without_autocast
+from ._tracing import TRACE_LOCK, FakeWorld, NoRedraws, autocast_state, first_line, without_autocast
 from ._variable import describe
 from ._weights import call_with, keeping_no_fakes
 
@@ -130,7 +130,7 @@ class BackwardGraph:
             if not loss.requires_grad:
                 raise ValueError("the loss depends on nothing trainable: no gradient reaches a trainable parameter")
             wanted = [weights[names.index(name)] for name in self._trainable]
-            with without_autocast(inputs):
+            with without_autocast(inputs), NoRedraws():
                 gradients = torch.autograd.grad(loss, wanted, allow_unused=True)
             reached = {name: g for name, g in zip(self._trainable, gradients, strict=True) if g is not None}
             gradient_names.extend(reached)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
-from ._tracing import FakeWorld, aten, first_line, without_autocast
+from ._tracing import FakeWorld, NoRedraws, aten, first_line, without_autocast
 from ._weights import call_with, keeping_no_fakes
 
 
@@ -141,7 +141,7 @@ def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bo
         gradients: list[Tensor | None] = [None] * len(primals)
         wanted = [index for index, needed in enumerate(needs_grad) if needed]
         if pairs and wanted:
-            with without_autocast(primals):
+            with without_autocast(primals), NoRedraws():
                 roots, seeds = zip(*pairs, strict=True)
                 found = torch.autograd.grad(roots, [primals[i] for i in wanted], seeds, allow_unused=True)
             for index, gradient in zip(wanted, found, strict=True):

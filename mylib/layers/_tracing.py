@@ -12,7 +12,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 aten = torch.ops.aten
 
@@ -110,6 +110,15 @@ def _schema_of(node: fx.Node) -> Any:
 
 def is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+class NoRedraws(TorchDispatchMode):
+    """For a traced backward pass. A checkpoint rewinds the generator to draw again, which a graph does not record."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_grad_enabled() and torch.Tag.nondeterministic_seeded in func.tags:
+            raise ValueError("a checkpoint around random numbers would give wrong gradients; remove it")
+        return func(*args, **(kwargs or {}))
 
 
 def ancestors(nodes: Iterable[fx.Node], stop_at: Iterable[fx.Node] = ()) -> set[fx.Node]:

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from mylib import layers as L
 
@@ -137,6 +138,17 @@ def test_it_builds_under_anomaly_detection(built):
     data = batch()
     with torch.autograd.set_detect_anomaly(True):
         assert_close(program.backward(loss)(**data), step(**data))
+
+
+def test_a_checkpoint_around_dropout_is_refused():
+    class Checkpointed(torch.nn.Dropout):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    with L.Program() as program:
+        loss = L.mean(L.apply(Checkpointed(), L.fc(L.data("x", [None, 2]), 2)))
+    with pytest.raises(ValueError, match="checkpoint around random numbers"):
+        program.backward(loss)
 
 
 def test_it_prints_and_draws(built, tmp_path):

@@ -14,6 +14,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.checkpoint import checkpoint
 
 from mylib import layers as L
 
@@ -399,6 +400,7 @@ BAD_STEPS = [
         "updates its buffer 'm'",
     ),
     (Step(lambda _, x, h: (x, h * OUTSIDE)), "not one of its own"),
+    (Step(lambda _, x, h: (x, checkpoint(nn.Dropout(), h, use_reentrant=False))), "checkpoint around random numbers"),
 ]
 
 
