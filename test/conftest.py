@@ -31,6 +31,14 @@ def pytest_configure(config):
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # older torch refuses deterministic products without it
 
 
+@pytest.fixture(scope="session", autouse=torch.__version__ < "2.10")
+def full_graphs_hold_data_dependent_shapes():
+    """Later releases need no setting."""
+    import torch._dynamo
+
+    torch._dynamo.config.capture_dynamic_output_shape_ops = True
+
+
 def devices():
     has_gpu = build_info["cuda"] and torch.cuda.is_available()
     return ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)] if has_gpu else ["cpu"]

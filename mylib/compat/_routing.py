@@ -49,7 +49,9 @@ _reference = _Reference()
 
 def is_recorded() -> bool:
     """Whether a model is being traced or exported. What is saved of it must not come to need mylib."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+    # Inside torch.compile, older releases say `is_exporting()` whatever the flag behind it says.
+    exporting = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+    return torch.jit.is_tracing() or exporting
 
 
 class Router:

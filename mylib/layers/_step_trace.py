@@ -45,7 +45,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def check_result(result: Any, state: Any) -> tuple[Any, Any]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:  # torch 2.9 cannot compile `tuple | list`
         got = (
             "one tensor; wrap a cell so that it returns (h, h)" if isinstance(result, Tensor) else type(result).__name__
         )
@@ -67,7 +67,7 @@ def _ordered_as(new: Any, old: Any) -> Any:
         if set(new) != set(old):
             raise StepError(f"Recurrent: the state must keep its keys, but the step turns {[*old]} into {[*new]}")
         return type(new)({key: _ordered_as(new[key], old[key]) for key in old})
-    if isinstance(new, tuple | list) and isinstance(old, tuple | list) and len(new) == len(old):
+    if isinstance(new, (tuple, list)) and isinstance(old, (tuple, list)) and len(new) == len(old):
         items = [_ordered_as(a, b) for a, b in zip(new, old, strict=True)]
         if any(item is not given for item, given in zip(items, new, strict=True)):
             return type(new)(*items) if hasattr(new, "_fields") else type(new)(items)

@@ -22,8 +22,8 @@ class Model(nn.Module):
         super().__init__()
         self.function = function
 
-    def forward(self, *inputs):
-        return tuple(tree_leaves(self.function(*inputs)))
+    def forward(self, a, b=None, c=None, d=None, e=None, f=None):  # torch 2.9 cannot relate the sizes of *inputs
+        return tuple(tree_leaves(self.function(*(input for input in (a, b, c, d, e, f) if input is not None))))
 
 
 def boxes(*shape, side=40):
@@ -128,7 +128,7 @@ def assert_runs_alike(program, model, *samples):
 def test_onnx_runtime_agrees_at_any_count(case):
     function, make_inputs, counts, dims = CASES[case]
     model, dynamic = Model(function).eval(), tuple(None if d is None else {d: torch.export.Dim.DYNAMIC} for d in dims)
-    program = torch.onnx.export(model, make_inputs(17), dynamic_shapes=(dynamic,), verbose=False)
+    program = torch.onnx.export(model, make_inputs(17), dynamic_shapes=dynamic, verbose=False)
     assert_runs_alike(program, model, *map(make_inputs, counts))
 
 

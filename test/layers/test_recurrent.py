@@ -245,6 +245,7 @@ def test_a_step_may_give_itself_tensors_on_its_first_call(function, length):
     assert layer.step.kept is None or type(layer.step.kept) is torch.Tensor
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch cannot trace a generator")
 def test_recompute_replays_a_generator_of_the_step():
     generator = torch.Generator()
     step = Step(lambda s, x, h: (x, s.cell(x, h) * torch.rand(4, generator=generator)), cell=nn.GRUCell(3, 4))
