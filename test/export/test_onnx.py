@@ -126,6 +126,8 @@ def assert_runs_alike(program, model, *samples):
 
 @pytest.mark.parametrize("case", CASES)
 def test_onnx_runtime_agrees_at_any_count(case):
+    if case == "deform_conv2d" and onnxruntime.__version__.startswith("1.23."):
+        pytest.skip("this ONNX Runtime, the last for Python 3.10, has no DeformConv")
     function, make_inputs, counts, dims = CASES[case]
     model, dynamic = Model(function).eval(), tuple(None if d is None else {d: torch.export.Dim.DYNAMIC} for d in dims)
     program = torch.onnx.export(model, make_inputs(17), dynamic_shapes=dynamic, verbose=False)
