@@ -50,6 +50,11 @@ def test_negative_threshold_suppresses_disjoint_boxes(kept):
     assert kept([BAR, [500, 0, 2, 2, 0], [9, 9, 0, 0, 0], [math.nan] * 5], -0.5) == [0, 3]
 
 
+def test_a_sliver_of_denormal_width_still_overlaps(device):
+    boxes = torch.tensor([[131.0, 154, 7, 37, 10], [130, 154, 8, 1e-40, -7]], dtype=torch.float64, device=device)
+    assert ops.nms_rotated(boxes, torch.tensor([0.9, 0.8], device=device), 0.0).tolist() == [0]
+
+
 def test_no_boxes_as_a_flat_tensor(kept):
     assert kept([], 0.5) == []
 

@@ -44,8 +44,12 @@ def plain_iou(boxes1: Tensor, boxes2: Tensor, paired: bool = False) -> Tensor:
     pairs = pairs[chosen]
     pairs[..., :2] -= pairs[:, :1, :2].clone()  # corners far from the origin would lose their digits
     pairs[..., :4] /= pairs[..., 2:4].amax((1, 2), keepdim=True)
+    # The corners of a sliver would coincide, so it is thickened, and the shared area is scaled back.
+    areas = pairs[..., 2:4].prod(-1)
+    pairs[..., 2:4] = pairs[..., 2:4].maximum(1e-12 * pairs[..., 2:4].amax(2, keepdim=True).amin(1, keepdim=True))
+    thinning = (areas / pairs[..., 2:4].prod(-1)).amin(-1)
     shared = shapely.area(shapely.intersection(_polygons(pairs[:, 0].numpy()), _polygons(pairs[:, 1].numpy())))
-    shared = torch.from_numpy(shared)
+    shared = torch.from_numpy(shared) * thinning
     ious = torch.where(finite, 0, math.nan).double()
-    ious[chosen] = (shared / (pairs[..., 2:4].prod(-1).sum(-1) - shared)).nan_to_num(0)
+    ious[chosen] = (shared / (areas.sum(-1) - shared)).nan_to_num(0)
     return ious
