@@ -29,10 +29,12 @@ struct Ranking {
     return unfold(static_cast<Key>(static_cast<Unsigned>(key) + static_cast<Unsigned>(nan_count)) ^ flip);
   }
 
+  MYLIB_HOST_DEVICE Key first_nan() const { return kHighest - 2 * nan_count + 1; }
+
   // The lowest key that ties with a floating result: all NaNs tie, and so do the two zeros.
   MYLIB_HOST_DEVICE Key cutoff(Key result_bits) const {
-    const Key result = key(result_bits), first_nan = kHighest - 2 * nan_count + 1;
-    return result >= first_nan ? first_nan : static_cast<Key>(result - (result == static_cast<Key>(-nan_count)));
+    const Key result = key(result_bits);
+    return result >= first_nan() ? first_nan() : static_cast<Key>(result - (result == static_cast<Key>(-nan_count)));
   }
 
  private:

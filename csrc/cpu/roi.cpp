@@ -10,6 +10,7 @@
 #include "cpu/parallel.h"
 #include "cpu/roi_boxes.h"
 #include "cpu/roi_plan.h"
+#include "cpu/simd/prefetch.h"
 #include "cpu/tensors.h"
 #include "support/roi_kernels.h"
 
@@ -69,11 +70,29 @@ std::vector<Tensor> backward(const roi::Call& call, const Tensor& grad, const Te
   return grads;
 }
 
+[[noreturn]] C10_NOINLINE void refuse_argmax(uint32_t pixel, int64_t plane) {
+  C10_THROW_ERROR(IndexError, c10::str("roi_pool: argmax must be -1 or below ", plane, ", got ", pixel));
+}
+
+// Not inlined, and given values, so that the loop keeps them in registers.
+template <typename Visit>
+C10_NOINLINE void visit_maxima(const uint32_t* pixels, roi::Span bins, int64_t origin, int64_t pixel_stride,
+                               int64_t plane, Visit visit) {
+#pragma GCC unroll 4
+  for (int64_t bin = bins.begin; bin < bins.end; ++bin) {
+    if (C10_LIKELY(pixels[bin] < plane)) {
+      visit(origin + pixels[bin] * pixel_stride, bin);
+    } else if (pixels[bin] != roi::kNoPixel) {
+      refuse_argmax(pixels[bin], plane);
+    }
+  }
+}
+
 // Calls `visit(offset in the dense `map`, offset in the pooled tensor)` for each bin that has a maximum. One thread
-// sees all that falls on a plane, and calls `begin_planes(offset, count)` first.
-template <typename BeginPlanes, typename Visit>
-void for_each_maximum(const PlacedBoxes& boxes, const Tensor& argmax, const Tensor& map, BeginPlanes begin_planes,
-                      Visit visit) {
+// sees all that falls on a plane, and calls `begin_planes(offset, count)` first. `pooled` is only prefetched.
+template <typename T, typename BeginPlanes, typename Visit>
+void for_each_maximum(const PlacedBoxes& boxes, const Tensor& argmax, const Tensor& map, const T* pooled,
+                      BeginPlanes begin_planes, Visit visit) {
   const int64_t channels = map.size(1), bins = argmax.size(2) * argmax.size(3), plane = map.size(2) * map.size(3);
   const bool planar = map.is_contiguous();
   const int64_t channel_stride = planar ? plane : 1, pixel_stride = planar ? 1 : channels;
@@ -83,16 +102,14 @@ void for_each_maximum(const PlacedBoxes& boxes, const Tensor& argmax, const Tens
     const int64_t image = task / slices, first = task % slices * slice, end = std::min(first + slice, channels);
     const int64_t origin = image * channels * plane;
     begin_planes(origin + first * channel_stride, end - first);
-    for (const PlacedBox& box : boxes.of_image(image)) {
+    const auto mine = boxes.of_image(image);
+    for (const PlacedBox& box : mine) {
+      const int64_t next_row = std::min(&box + 1, &mine.end()[-1])->row;
       for (int64_t channel = first; channel < end; ++channel) {
-        for (int64_t i = (box.row * channels + channel) * bins, last = i + bins; i < last; ++i) {
-          if (pixels[i] < plane) {
-            visit(origin + channel * channel_stride + pixels[i] * pixel_stride, i);
-          } else {
-            TORCH_CHECK_INDEX(pixels[i] == roi::kNoPixel, "roi_pool: argmax must be -1 or below ", plane, ", got ",
-                              pixels[i]);
-          }
-        }
+        const int64_t bin = (box.row * channels + channel) * bins;
+        prefetch(pixels, bin + (next_row - box.row) * channels * bins, bins);
+        prefetch(pooled, bin + (next_row - box.row) * channels * bins, bins);
+        visit_maxima(pixels, {bin, bin + bins}, origin + channel * channel_stride, pixel_stride, plane, visit);
       }
     }
   };
@@ -111,7 +128,7 @@ Tensor scatter(const Tensor& grad, const Tensor& boxes, Sizes input_size, bool c
     auto* target = sums.mutable_data_ptr<decltype(zero)>();
     const auto* source = wide.const_data_ptr<decltype(zero)>();
     for_each_maximum(
-        placed, argmax.contiguous(), sums,
+        placed, argmax.contiguous(), sums, source,
         [=](int64_t offset, int64_t count) {
           std::fill_n(target + offset, count * cleared_by_task, decltype(zero)(0));
         },
@@ -129,7 +146,7 @@ Tensor gather(const Tensor& input, const Tensor& boxes, const Tensor& argmax) {
     auto* target = output.mutable_data_ptr<decltype(zero)>();
     const auto* source = wide.const_data_ptr<decltype(zero)>();
     for_each_maximum(
-        placed, argmax.contiguous(), wide, [](int64_t, int64_t) {},
+        placed, argmax.contiguous(), wide, target, [](int64_t, int64_t) {},
         [=](int64_t pixel, int64_t bin) { target[bin] = source[pixel]; });
   });
   return output.to(input.scalar_type());

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from records import FLOAT_DTYPES, assert_identical
 from records.reduce import random_values, reference
+from support import torchscript
 
 from mylib import ops
 
@@ -168,10 +169,21 @@ def test_numpy_names():
         ops.reduce_max(input, 0, axis=1)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_long_runs_of_one_sign_with_one_odd_value(dtype, sign):
+    odd = torch.tensor([0.0, 0.25, 1.5, 4, torch.inf, torch.nan], dtype=dtype)
+    odd = torch.cat([odd, odd.copysign(torch.tensor(-1.0))]).repeat_interleave(3)
+    input = (sign * (1 + torch.rand(len(odd), 1501))).to(dtype)
+    input[torch.arange(len(odd)), torch.tensor([0, 700, 1500]).repeat(len(odd) // 3)] = odd
+    assert_identical(ops.reduce_max(input, 1), input.amax(1))
+    assert_identical(ops.reduce_min(input, 1), input.amin(1))
+
+
 def test_dim_may_be_a_numpy_integer():
     input, dim = torch.arange(6.0).view(2, 3), torch.tensor([1]).numpy()[0]
     assert ops.reduce_max(input, dim).tolist() == [2, 5]
-    assert torch.jit.script(ops.ReduceMin(dim))(input).tolist() == [0, 3]
+    assert torchscript.script(ops.ReduceMin(dim))(input).tolist() == [0, 3]
 
 
 def test_script_takes_every_form_of_dim():
@@ -179,9 +191,9 @@ def test_script_takes_every_form_of_dim():
         return ops.reduce_max(x), ops.reduce_max(x, 1), ops.reduce_min(x, (0, 1)), ops.reduce_min(x, [0], True)
 
     input = torch.arange(6.0).view(2, 3)
-    assert_identical(torch.jit.script(forms)(input), forms(input))
+    assert_identical(torchscript.script(forms)(input), forms(input))
     for module in (ops.ReduceMax(), ops.ReduceMax(1), ops.ReduceMin((0, 1), keepdim=True)):
-        assert_identical(torch.jit.script(module)(input), module(input))
+        assert_identical(torchscript.script(module)(input), module(input))
 
 
 def test_rank_beyond_64():

@@ -45,12 +45,13 @@ void copy_transposed(Rows<Target> target, Rows<const Source> source, int64_t row
 
 template <int kRows, int kVectors, typename T>
 C10_ALWAYS_INLINE void multiply_block(Rows<T> c, Rows<const T> a, Rows<const T> b, int64_t depth, bool accumulate) {
+  if (depth < 1) return;  // never so; a loop that may be skipped would keep its sums in memory
   Vec<T> sums[kRows][kVectors];
   for (auto& row : sums) {
     for (Vec<T>& sum : row) sum = Vec<T>(0);
   }
-  int64_t k = 0;
-  do {
+#pragma GCC unroll 4
+  for (int64_t k = 0; k < depth; ++k) {
     Vec<T> right[kVectors];
     for (int j = 0; j < kVectors; ++j) right[j] = Vec<T>::loadu(b[k] + j * kLanes<T>);
 #pragma GCC unroll 6
@@ -58,7 +59,7 @@ C10_ALWAYS_INLINE void multiply_block(Rows<T> c, Rows<const T> a, Rows<const T> 
       const Vec<T> left(a[i][k]);
       for (int j = 0; j < kVectors; ++j) sums[i][j] = fmadd(left, right[j], sums[i][j]);
     }
-  } while (++k < depth);
+  }
 #pragma GCC unroll 6
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4

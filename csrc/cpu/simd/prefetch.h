@@ -15,6 +15,7 @@ C10_ALWAYS_INLINE void prefetch([[maybe_unused]] const T* here, [[maybe_unused]]
   const uintptr_t start = reinterpret_cast<uintptr_t>(here) + ahead * sizeof(T);
   for (uintptr_t byte = 0; byte < count * sizeof(T); byte += 64)
     __builtin_prefetch(reinterpret_cast<void*>(start + byte));
+  asm volatile("");  // or GCC finds that a caller which only prefetches has no effect, and drops it
 #endif
 }
 

@@ -126,11 +126,48 @@ C10_NOINLINE Key fold_by_strips(Order order, const Key* run, int64_t length, Key
   return best;
 }
 
+// Half the work of a key for each element. As integers, the float furthest from zero on the wanted side is an extreme
+// under one signedness, the nearest on the other side is the opposite extreme, and a NaN of either sign is a maximum.
+template <typename Compared, typename Key>
+C10_NOINLINE Key best_of_raw_extremes(Ranking<Key> ranking, const Key* run, int64_t length) {
+  using Unsigned = std::make_unsigned_t<Key>;
+  constexpr int64_t kWidth = 2 * kLanes<Key>;
+  alignas(64) Key positive[kWidth], negative[kWidth], nearest[kWidth];
+  for (int64_t i = 0; i < kWidth; ++i) positive[i] = negative[i] = nearest[i] = run[length - kWidth + i];
+#pragma GCC unroll 2
+  for (int64_t start = 0; start + kWidth < length; start += kWidth) {
+    prefetch(run + start, 2048 / sizeof(Key), kWidth);
+#pragma omp simd
+    for (int64_t i = 0; i < kWidth; ++i) {
+      positive[i] = larger(positive[i], run[start + i]);
+      negative[i] = larger<Unsigned>(negative[i], run[start + i]);
+      nearest[i] = smaller<Compared>(nearest[i], run[start + i]);
+    }
+  }
+  Key best = Ranking<Key>::kLowest;
+#pragma omp simd reduction(max : best)
+  for (int64_t i = 0; i < kWidth; ++i) {
+    best = larger(best, larger(ranking.key(positive[i]), larger(ranking.key(negative[i]), ranking.key(nearest[i]))));
+  }
+  return best;
+}
+
 template <typename Order, typename Key>
 void fold_along_runs(Order order, ReduceBlock block, const Key* input, Key* __restrict best) {
   const int64_t length = block.run.size;
   for (int64_t lane = 0; lane < block.lanes.size; ++lane) {
     const Key* run = input + lane * block.lanes.stride.input;
+    // The others have no instruction for these extremes.
+    if constexpr (std::is_same_v<Order, Ranking<Key>> && sizeof(Key) < 8 && kIsa != Isa::kBaseline) {
+      if (length >= 8 * kStrip<Key>) {
+        const Key key = order.flip ? best_of_raw_extremes<std::make_unsigned_t<Key>>(order, run, length)
+                                   : best_of_raw_extremes<Key>(order, run, length);
+        if (key < order.first_nan()) {  // which of several NaNs wins must not depend on where runs are cut
+          best[lane] = larger(best[lane], key);
+          continue;
+        }
+      }
+    }
     best[lane] = length >= 4 * kStrip<Key> ? fold_by_strips(order, run, length, best[lane])
                                            : fold_by_halves(order, run, length, best[lane]);
   }

@@ -5,6 +5,7 @@
 // reverse. A block is one row of bins in several channels or, when channels are few, several rows in one channel.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "common/host_device.h"
 #include "cpu/simd/prefetch.h"
@@ -129,6 +130,18 @@ struct Passes {
     }
   }
 
+  // The stretches are short and far apart, so the hardware does not fetch them ahead.
+  void fetch_pooled(const RoiTaps<T>& roi, const Block* blocks, int64_t count) const {
+    const int64_t item = c10::elementSize(task.dtype);
+    for_each_stretch(roi, blocks, count, [&](const T*, int64_t length, int64_t offset, int64_t stride, int64_t lanes) {
+      if (length == stride) length *= std::exchange(lanes, 1);
+      for (int64_t at = offset; at < offset + lanes * stride; at += stride) {
+        prefetch(static_cast<const char*>(task.pooled), at * item, length * item);
+        if (task.argmax) prefetch(task.argmax, at, length);
+      }
+    });
+  }
+
   // Position-sensitive bins go one by one, each through all boxes while its planes are in the cache. Calls
   // `before(rois)`, then `visit(roi, block, column, vector)` for each bin of each box, then `after(rois)`.
   template <typename Before, typename Visit, typename After>
@@ -187,6 +200,7 @@ class Pooler : Passes<T> {
     this->for_each_pass([&](const RoiTaps<T>& roi, const Block* blocks, int64_t count) {
       const Items<int32_t> runs = roi.run_list(0);
       read_ahead_.aim_past(roi);
+      this->fetch_pooled(roi, blocks, count);
       reduce_rows(roi, blocks, count, runs);
       Base::with_block_count(count, [&](auto n) {
         for (int64_t column = 0; column < task.columns; ++column) {
@@ -274,6 +288,7 @@ class Spreader : Passes<T> {
     this->for_each_pass([&](const RoiTaps<T>& roi, const Block* blocks, int64_t count) {
       const Items<int32_t> runs = roi.run_list(0);
       this->for_each_stretch(roi, blocks, count, read);
+      if (&roi + 1 < task.rois.last) this->fetch_pooled((&roi)[1], blocks, count);
       Base::with_block_count(count, [&](auto n) {
         clear_lines(n() * runs.size());
         for (int64_t column = 0; column < task.columns; ++column) {
