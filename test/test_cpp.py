@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support import PROJECT_ROOT
 
 import mylib
@@ -33,6 +34,7 @@ def test_operators_and_their_backward_run_without_python(programs):
     assert "libpython" not in output_of("ldd", programs / "call_operators")
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_linking_is_enough_to_run_a_scripted_model(programs):
     output_of(sys.executable, "-m", "examples.cpp.save_scripted", programs / "model.pt")
     assert output_of(programs / "run_scripted", programs / "model.pt") == "pooled [2, 8, 7, 7]\nsum 784\n"

@@ -1,8 +1,10 @@
 """Whole models on one photo, with and without `mylib.accelerate`. All but MTCNN have random weights."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +51,8 @@ def mtcnn() -> Case:
     from facenet_pytorch import MTCNN
     from skimage.data import astronaut
 
-    detector, image = MTCNN(), astronaut()
+    with patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):  # newer torch refuses its weights' old format
+        detector, image = MTCNN(), astronaut()
     return with_and_without(lambda: torch.from_numpy(detector.detect(image)[0].astype("float32")))
 
 

@@ -64,7 +64,8 @@ def test_mask_r_cnn_has_the_same_losses_and_gradients():
     assert handle.calls["torchvision::roi_align"] == 1  # the mask targets
 
 
-def test_mtcnn_finds_the_same_face():
+def test_mtcnn_finds_the_same_face(monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # newer torch refuses its weights' old format
     detector = MTCNN()
     expected = detector.detect(astronaut(), landmarks=True)
     with mylib.accelerate(check=True) as handle:

@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 import torchvision
+from support import torchscript
 from torch.testing import assert_close
 from torchvision import ops as tv
 from torchvision.ops import batched_nms, nms
@@ -136,15 +137,15 @@ def test_torchscript_runs_on_mylib_but_does_not_come_to_need_it():
     def postprocess(boxes, scores, classes):
         return batched_nms(boxes, scores, classes, 0.4)
 
-    inputs, earlier = detections(), torch.jit.script(nms)
+    inputs, earlier = detections(), torchscript.script(nms)
     expected = postprocess(*inputs)
     with mylib.accelerate() as handle:
         assert mylib_operators_in(earlier, *inputs[:2], 0.5) == {"nms"}
-        for later in (torch.jit.script(postprocess), torch.jit.trace(postprocess, inputs)):
+        for later in (torchscript.script(postprocess), torchscript.trace(postprocess, inputs)):
             assert_close(later(*inputs), expected)
             assert mylib_operators_in(later, *inputs) == {"nms"}
             assert "mylib" not in [node.kind().partition("::")[0] for node in later.inlined_graph.nodes()]
-        torch.jit.script(tv.MultiScaleRoIAlign(["a"], 3, 2))
+        torchscript.script(tv.MultiScaleRoIAlign(["a"], 3, 2))
     assert "Python part of batched_nms" in handle.report()
 
 

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from records import assert_identical, map_tensors, tensors_in
+from support import torchscript
 from support.calls import over_tensors, private_calls, requiring_grad
 from support.layouts import LAYOUTS, channels_last
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -118,7 +119,7 @@ def test_exports_with_a_dynamic_count(record, device):
 
 @for_records()
 def test_function_scripts(record, device):
-    scripted = torch.jit.script(record.function)
+    scripted = torchscript.script(record.function)
     for seed in range(4):
         arguments = record.arguments(seed, device=device)
         actual, expected = (record.with_gradients(call, arguments) for call in (scripted, record.function))
@@ -128,7 +129,7 @@ def test_function_scripts(record, device):
 @for_records(lambda record: record.module)
 def test_module_scripts_and_saves(record, device):
     module, inputs = record.module(record.arguments(device=device))
-    saved = io.BytesIO(torch.jit.script(module.to(device)).save_to_buffer())
+    saved = io.BytesIO(torchscript.script(module.to(device)).save_to_buffer())
     assert_identical(torch.jit.load(saved)(*inputs), module(*inputs))
 
 

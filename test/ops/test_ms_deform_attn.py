@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from records import all_records, assert_identical, assert_matches
 from records.ms_deform_attn import problem, reference
+from support import torchscript
 
 from mylib.ops import ms_deform_attn
 
@@ -144,9 +145,9 @@ def test_shapes_in_every_form(device):
     forms = [shapes.tolist(), ((3, 4), torch.Size([2, 5])), list(shapes), shapes.int(), shapes.T.contiguous().T]
     for form in [*forms, shapes.to(device)]:
         assert_identical(ms_deform_attn(value, form, locations, weights), expected)
-    for traced in (torch.jit.script(ms_deform_attn), torch.fx.symbolic_trace(ms_deform_attn)):
-        assert_identical(traced(value, [(3, 4), (2, 5)], locations, weights), expected)
     assert ms_deform_attn(value.to("meta"), shapes.tolist(), locations.to("meta"), weights.to("meta")).is_meta
+    for convert in (torch.fx.symbolic_trace, torchscript.script):
+        assert_identical(convert(ms_deform_attn)(value, [(3, 4), (2, 5)], locations, weights), expected)
 
 
 def test_a_list_of_symbolic_shapes_compiles_and_exports_once(device):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from support import torchscript
 
 from mylib import ops
 
@@ -80,7 +81,7 @@ def test_unknown_names_and_empty_images_are_errors():
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
+        torchscript.script,
         torch.fx.symbolic_trace,
         copy.deepcopy,
         lambda module: pickle.loads(pickle.dumps(module)),

@@ -8,6 +8,7 @@ import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 from records import all_records
+from support import torchscript
 
 from mylib import ops
 
@@ -226,7 +227,7 @@ def test_boxes_get_no_gradient_and_the_input_may_change_afterwards(name, device)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_traced_call_may_take_its_output_size_from_a_shape():
     inputs = features(1, 3, 4, 6), table([[0, 0, 0, 4, 4]])
-    traced = torch.jit.trace(lambda x, boxes: ops.roi_align(x, boxes, (x.shape[2], x.shape[3])), inputs)
+    traced = torchscript.trace(lambda x, boxes: ops.roi_align(x, boxes, (x.shape[2], x.shape[3])), inputs)
     assert torch.equal(traced(*inputs), ops.roi_align(*inputs, (4, 6)))
 
 
