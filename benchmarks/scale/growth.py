@@ -1,14 +1,14 @@
 """Time and memory at ten times the work."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 import torchvision
 from torch import Tensor
 
-from benchmarks.case import Case
+from benchmarks.case import Call, Case
 from benchmarks.cases import all_benchmarks
 from benchmarks.inputs import detections
 from benchmarks.scale import Row
@@ -18,20 +18,28 @@ from mylib import ops
 
 HEADING = ["Case", "ms", "ms at 10×", "Growth", "Floor's growth", "MB", "MB at 10×"]
 SCALE = 10
-# Data that fitted a cache no longer does, so even a plain pass over it, the floor, grows by more than ten. Time may
-# grow by twice as much as the larger of the two. Quadratic work would grow a hundredfold.
-TIME_SLACK = 2
+# Even a plain pass or a sort, the floor, may grow by more than ten: it meets slower memory and fresh pages. Time may
+# grow by twice as much as the larger of the two, up to a bound. Quadratic work would grow a hundredfold.
+TIME_SLACK, MOST_GROWTH = 2, 40
 MEMORY_SLACK, MEMORY_NOISE = 1.2, 4e6
+
+
+def call_each(calls: Sequence[Call]) -> list[object]:
+    return [call() for call in calls]
 
 
 def measure_growth(build: Callable[..., Case]) -> Row:
     seconds, peaks = [], []
     for scale in (1, SCALE):
         torch.manual_seed(0)
-        case = build(scale=scale)
-        calls = {"mylib": partial(case.run, ops)} | ({"floor": case.floor} if case.floor else {})
-        seconds.append(time_side_by_side(calls, "cpu", rounds=2, turn_s=0.05))
-        peaks.append(peak_bytes(partial(case.run, ops), "cpu"))
+        # Ten small inputs take turns, so that they fit the caches no better than one large input does.
+        cases = [build(scale=scale) for _ in range(SCALE // scale)]
+        calls: dict[str, Call] = {"mylib": partial(call_each, [partial(case.run, ops) for case in cases])}
+        if floors := [case.floor for case in cases if case.floor]:
+            calls["floor"] = partial(call_each, floors)
+        totals = time_side_by_side(calls, "cpu", rounds=2, turn_s=0.05)
+        seconds.append({name: total / len(cases) for name, total in totals.items()})
+        peaks.append(peak_bytes(partial(cases[0].run, ops), "cpu"))
     growth = {name: seconds[1][name] / seconds[0][name] for name in seconds[0]}
     row = Row(
         [
@@ -41,7 +49,7 @@ def measure_growth(build: Callable[..., Case]) -> Row:
             *(f"{peak / 1e6:,.1f}" for peak in peaks),
         ]
     )
-    if growth["mylib"] > TIME_SLACK * max(SCALE, growth.get("floor", 0)):
+    if growth["mylib"] > min(TIME_SLACK * max(SCALE, growth.get("floor", 0)), MOST_GROWTH):
         row.fault = "time grows faster than the work"
     if peaks[1] > MEMORY_SLACK * SCALE * (peaks[0] + MEMORY_NOISE):
         row.fault = "memory grows faster than the work"
