@@ -155,4 +155,11 @@ void check_gather(const at::Tensor& input, const at::Tensor& boxes, const at::Te
   check_argmax(argmax, boxes, check_forward({Operator::kRoiPool, {1}}, input, boxes, argmax.sym_sizes().slice(2)));
 }
 
+at::Tensor octaves_of(const LevelRule& rule, const at::Tensor& boxes) {
+  if (rule.count == 1) return {};
+  const at::Tensor corners = boxes.to(coordinate_type(boxes, boxes));
+  const at::Tensor sides = corners.narrow(1, 3, 2).sub(corners.narrow(1, 1, 2));
+  return sides.select(1, 0).mul(sides.select(1, 1)).contiguous().sqrt_().div_(rule.canonical_scale).log2_();
+}
+
 }  // namespace mylib::roi

@@ -48,6 +48,10 @@ void check_backward(const Call& call, const at::Tensor& grad, const at::Tensor& 
 void check_scatter(const at::Tensor& grad, const at::Tensor& boxes, const at::Tensor& argmax, const MapLayouts& layout);
 void check_gather(const at::Tensor& input, const at::Tensor& boxes, const at::Tensor& argmax);
 
+// What LevelRule::map_at takes, for each box; undefined if there is only one map. It is computed by torch's kernels,
+// which do not always give the nearest float: a box on the edge of a level must go where torchvision puts it.
+at::Tensor octaves_of(const LevelRule& rule, const at::Tensor& boxes);
+
 // G of common/roi.h.
 inline at::ScalarType coordinate_type(const at::Tensor& features, const at::Tensor& boxes) {
   return features.scalar_type() == at::kDouble || boxes.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;

@@ -185,14 +185,7 @@ struct LevelRule {
   double canonical_scale = 224, canonical_level = 4;
 
   // The map for a finite xyxy box, or -1 if there is none and the box pools to zeros. B is the boxes' own type, at
-  // least float.
-  template <typename B>
-  MYLIB_HOST_DEVICE int64_t map_for(B x1, B y1, B x2, B y2) const {
-    if (count == 1) return 0;
-    return map_at(B(std::log2(double(std::sqrt((x2 - x1) * (y2 - y1)) / B(canonical_scale)))));
-  }
-
-  // `octaves` is log2(sqrt(area) / canonical_scale).
+  // least float, and `octaves` is log2(sqrt(area) / canonical_scale).
   template <typename B>
   MYLIB_HOST_DEVICE int64_t map_at(B octaves) const {
     if (octaves != octaves) return -1;

@@ -8,19 +8,14 @@
 namespace mylib::cpu {
 namespace {
 
-// Empty if there is only one map. The root and the logarithm are torch's, which are not always the nearest float: a box
-// on the edge of a level must go where torchvision puts it.
+// Empty if there is only one map.
 std::vector<int64_t> choose_maps(const roi::LevelRule& rule, const at::Tensor& boxes) {
-  if (rule.count == 1) return {};
+  const at::Tensor octaves = roi::octaves_of(rule, boxes);
+  if (!octaves.defined()) return {};
   std::vector<int64_t> maps(boxes.size(0));
-  const at::Tensor corners = boxes.to(roi::coordinate_type(boxes, boxes)).contiguous();
-  const at::Tensor sizes = empty_output({boxes.size(0)}, corners.scalar_type());
-  with_compute_type(sizes.scalar_type(), [&](auto zero) {
-    const auto* box = corners.const_data_ptr<decltype(zero)>();
-    auto* size = sizes.mutable_data_ptr<decltype(zero)>();
-    for (size_t row = 0; row < maps.size(); ++row, box += 5) size[row] = (box[3] - box[1]) * (box[4] - box[2]);
-    sizes.sqrt_().div_(rule.canonical_scale).log2_();
-    for (size_t row = 0; row < maps.size(); ++row) maps[row] = rule.map_at(size[row]);
+  with_compute_type(octaves.scalar_type(), [&](auto zero) {
+    const auto* values = octaves.const_data_ptr<decltype(zero)>();
+    for (size_t row = 0; row < maps.size(); ++row) maps[row] = rule.map_at(values[row]);
   });
   return maps;
 }

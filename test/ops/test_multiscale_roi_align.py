@@ -36,10 +36,10 @@ def test_the_module_matches_torchvision(names):
 def test_boxes_at_the_edge_of_a_level_go_where_torchvision_puts_them(dtype, device):
     nudges = 1 + torch.arange(-300, 300, dtype=torch.float64) * 1e-8
     sides = (torch.tensor([56, 112, 224, 448, 896])[:, None] * nudges).flatten()
-    boxes = torch.stack([0 * sides, 0 * sides, sides * 1.25, sides / 1.25], 1).to(dtype)
+    boxes = torch.stack([0 * sides, 0 * sides, sides * 1.25, sides / 1.25], 1).to(device, dtype)
     maps = [torch.full((1, 1, 64, 64), float(level), device=device) for level in range(4)]
-    levels = ops.multiscale_roi_align(maps, [boxes.to(device)], 1, [1 / 4, 1 / 8, 1 / 16, 1 / 32], 1)
-    assert torch.equal(levels.flatten().round().long().cpu(), torchvision.ops.poolers.LevelMapper(2, 5)([boxes]))
+    levels = ops.multiscale_roi_align(maps, [boxes], 1, [1 / 4, 1 / 8, 1 / 16, 1 / 32], 1)
+    assert torch.equal(levels.flatten().round().long(), torchvision.ops.poolers.LevelMapper(2, 5)([boxes]))
 
 
 def test_a_level_without_boxes_gets_a_zero_gradient():

@@ -40,8 +40,9 @@ struct Pooling {
 };
 
 struct Boxes {
-  const void* data;  // contiguous
-  bool were_double;  // levels are chosen in the boxes' own precision
+  const void* data;     // contiguous
+  const void* octaves;  // null if there is only one map
+  bool were_double;     // levels are chosen in the boxes' own precision
   double scales[roi::kMaxLevels];
   roi::LevelRule level_rule;
 };

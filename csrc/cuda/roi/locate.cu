@@ -6,11 +6,12 @@ namespace mylib::cuda {
 namespace {
 
 template <typename G>
-__device__ int32_t choose_map(const Boxes& boxes, const G* box, int coordinates) {
+__device__ int32_t choose_map(const Boxes& boxes, int64_t row, const G* box, int coordinates) {
   if (!roi::all_finite(box, coordinates)) return kNotFinite;
+  if (!boxes.octaves) return 0;
   const roi::LevelRule& rule = boxes.level_rule;
-  return int32_t(boxes.were_double ? rule.map_for<double>(box[0], box[1], box[2], box[3])
-                                   : rule.map_for<float>(box[0], box[1], box[2], box[3]));
+  return int32_t(boxes.were_double ? rule.map_at(static_cast<const double*>(boxes.octaves)[row])
+                                   : rule.map_at(static_cast<const float*>(boxes.octaves)[row]));
 }
 
 template <typename G>
@@ -27,7 +28,7 @@ __global__ void locate_kernel(const __grid_constant__ Pooling pooling, const __g
     }
     Region<G>& region = region_of<G>(pooling, row);
     region.image = int64_t(box[-1]);
-    region.map = choose_map(boxes, box, coordinates);
+    region.map = choose_map(boxes, row, box, coordinates);
     region.window = {0, 0, 0, 0};
     if (region.map < 0 || pooling.bins() == 0) continue;
 

@@ -74,7 +74,12 @@ struct Located {
     std::transform(maps.begin(), maps.end(), pooling.maps, describe);
 
     const at::Tensor coordinates = boxes.to(accumulation_type(pooled)).contiguous();
-    Boxes described{coordinates.const_data_ptr(), boxes.scalar_type() == at::kDouble, {}, call.level_rule()};
+    const at::Tensor octaves = roi::octaves_of(call.level_rule(), boxes);
+    Boxes described{coordinates.const_data_ptr(),
+                    octaves.defined() ? octaves.const_data_ptr() : nullptr,
+                    boxes.scalar_type() == at::kDouble,
+                    {},
+                    call.level_rule()};
     std::copy(call.scales.begin(), call.scales.end(), described.scales);
     locate_boxes(stream, pooling, described);
   }
