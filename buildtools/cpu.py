@@ -14,6 +14,8 @@ from buildtools.graph import ROOT, Graph, relative
 from buildtools.torch_install import TorchInstall
 
 CSRC = ROOT / "csrc"
+PUBLIC_HEADERS = CSRC / "include/mylib"
+PORTABLE_HEADER, SIMD_HEADER = CSRC / "precompiled/portable.h", CSRC / "precompiled/simd.h"
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mno-avx256-split-unaligned-load"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-w"]  # GCC 12 warns in its own intrinsics
@@ -39,7 +41,14 @@ class Toolchain:
 
     @property
     def includes(self) -> list[str]:
-        return ["-I", relative(CSRC), "-isystem", str(self.torch.root / "include")]
+        return [
+            "-I",
+            relative(CSRC),
+            "-I",
+            relative(PUBLIC_HEADERS.parent),
+            "-isystem",
+            str(self.torch.root / "include"),
+        ]
 
     @property
     def _shared_flags(self) -> list[str]:
@@ -96,18 +105,20 @@ def add_objects(
     return objects
 
 
+def simd_sources() -> list[Path]:
+    return sorted(CSRC.glob("cpu/*/simd/*.cpp"))
+
+
 def add_simd_objects(graph: Graph, toolchain: Toolchain) -> list[Path]:
-    sources = sorted((CSRC / "cpu/simd").rglob("*.cpp"))
     objects = []
     for name, flags in toolchain.instruction_sets.items():
         flags = ["-O3", *flags, f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
-        objects += add_objects(graph, toolchain, name.lower(), sources, flags, CSRC / "support/precompiled_simd.h")
+        objects += add_objects(graph, toolchain, name.lower(), simd_sources(), flags, SIMD_HEADER)
     return objects
 
 
 def add_cpu_objects(graph: Graph, toolchain: Toolchain) -> list[Path]:
     """Every object of a CPU-only library, in the order in which they must be linked."""
-    apart = (CSRC / "cpu/simd", CSRC / "cuda")
-    sources = [path for path in sorted(CSRC.rglob("*.cpp")) if not any(map(path.is_relative_to, apart))]
-    portable = add_objects(graph, toolchain, "portable", sources, ["-O2"], CSRC / "support/precompiled.h")
+    sources = sorted({*CSRC.rglob("*.cpp")} - {*simd_sources(), *CSRC.glob("cuda/**/*.cpp")})
+    portable = add_objects(graph, toolchain, "portable", sources, ["-O2"], PORTABLE_HEADER)
     return portable + add_simd_objects(graph, toolchain)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtools.cpu import CSRC, Toolchain, add_objects
+from buildtools.cpu import CSRC, PORTABLE_HEADER, Toolchain, add_objects
 from buildtools.graph import ROOT, Graph, relative
 from buildtools.torch_install import TorchInstall
 
@@ -127,7 +127,7 @@ def choose_toolkit(torch: TorchInstall) -> Toolkit | None:
 def add_operator_objects(graph: Graph, toolchain: Toolchain) -> list[Path]:
     """The tensor side of each operator. It sees no CUDA header, so it is compiled like any other source."""
     sources = [path for path in sorted(SOURCES.rglob("*.cpp")) if path != RUNTIME]
-    return add_objects(graph, toolchain, "portable", sources, ["-O2"], CSRC / "support/precompiled.h")
+    return add_objects(graph, toolchain, "portable", sources, ["-O2"], PORTABLE_HEADER)
 
 
 def add_object(graph: Graph, group: str, source: Path, command: Sequence[str]) -> Path:

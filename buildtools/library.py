@@ -6,7 +6,7 @@ import json
 import sys
 from pathlib import Path
 
-from buildtools.cpu import CSRC, Toolchain, add_cpu_objects
+from buildtools.cpu import PUBLIC_HEADERS, Toolchain, add_cpu_objects
 from buildtools.cuda import add_cuda_objects, choose_toolkit
 from buildtools.graph import ROOT, Graph, relative, write_if_changed
 from buildtools.torch_install import require_torch
@@ -24,7 +24,7 @@ def build_library(package: Path = ROOT / "mylib", *, sanitize: bool = False) -> 
     objects = [*(add_cuda_objects(graph, toolchain, cuda) if cuda else []), *add_cpu_objects(graph, toolchain)]
     library = package / LIBRARY_NAME
     graph.add(library, objects, toolchain.link_command(library, objects, cuda.link_flags if cuda else []))
-    for header in sorted(CSRC.glob("*.h")):
+    for header in sorted(PUBLIC_HEADERS.glob("*.h")):
         copy = package / "include/mylib" / header.name
         graph.add(copy, [header], ["cp", relative(header), relative(copy)])
     graph.run()

@@ -1,5 +1,5 @@
 // Input, weight and bias are cast as conv2d's are. Offsets and mask keep their precision.
-#include "deform_conv2d.h"
+#include "mylib/deform_conv2d.h"
 
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>

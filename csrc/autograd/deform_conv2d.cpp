@@ -1,6 +1,6 @@
 // The output is linear in input, weight and mask, and linear in each coordinate within a cell. So its derivative along
 // any direction is a sum of deformable convolutions, and derivatives of every order come from the two operators.
-#include "deform_conv2d.h"
+#include "mylib/deform_conv2d.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
@@ -11,7 +11,7 @@
 #include <algorithm>
 
 #include "autograd/node.h"
-#include "checks/deform_conv2d.h"
+#include "ops/deform/checks.h"
 
 namespace mylib::autograd {
 namespace {

@@ -4,7 +4,7 @@
 // slope along either is exactly the difference of two samples in that cell. A derivative in any direction is thus a sum
 // of calls with other arguments. The backward is the gradient of <grad, output>, whose Hessian is symmetric, so one
 // formula gives both its tangent and its gradient.
-#include "ms_deform_attn.h"
+#include "mylib/ms_deform_attn.h"
 
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros_like.h>
@@ -13,7 +13,7 @@
 #include <algorithm>
 
 #include "autograd/node.h"
-#include "checks/ms_deform_attn.h"
+#include "ops/sampling/attention_checks.h"
 
 namespace mylib::autograd {
 namespace {

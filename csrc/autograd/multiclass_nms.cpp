@@ -1,5 +1,5 @@
 // The detections' boxes and scores are gathered from the inputs, seen as [B, rows, 4] and [B, rows, 1].
-#include "multiclass_nms.h"
+#include "mylib/multiclass_nms.h"
 
 #include <ATen/ops/constant_pad_nd.h>
 #include <torch/library.h>

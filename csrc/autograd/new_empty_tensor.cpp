@@ -1,5 +1,5 @@
 // Both operators are linear maps from one shape to another, and each is the other's derivative.
-#include "new_empty_tensor.h"
+#include "mylib/new_empty_tensor.h"
 
 #include <torch/library.h>
 

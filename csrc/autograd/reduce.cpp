@@ -1,13 +1,13 @@
 // With the ties fixed, the result is the mean of the tied entries, and the backward is the transpose of that mean.
 // Both are linear, and each is the other's derivative.
-#include "reduce.h"
+#include "mylib/reduce.h"
 
 #include <ATen/OpMathType.h>
 #include <ATen/ops/where.h>
 #include <torch/library.h>
 
 #include "autograd/node.h"
-#include "checks/reduce.h"
+#include "ops/reduce/checks.h"
 
 namespace mylib::autograd {
 namespace {

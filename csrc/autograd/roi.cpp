@@ -6,14 +6,14 @@
 #include <algorithm>
 
 #include "autograd/node.h"
-#include "checks/roi.h"
-#include "multiscale_roi_align.h"
-#include "ps_roi_align.h"
-#include "ps_roi_pool.h"
-#include "roi_align.h"
-#include "roi_align_rotated.h"
-#include "roi_pool.h"
-#include "support/roi_kernels.h"
+#include "mylib/multiscale_roi_align.h"
+#include "mylib/ps_roi_align.h"
+#include "mylib/ps_roi_pool.h"
+#include "mylib/roi_align.h"
+#include "mylib/roi_align_rotated.h"
+#include "mylib/roi_pool.h"
+#include "ops/roi/checks.h"
+#include "ops/roi/kernels.h"
 
 namespace mylib::autograd {
 namespace {

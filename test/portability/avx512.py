@@ -11,7 +11,7 @@ from pathlib import Path
 
 from support.sanitized import sanitizer_environment
 
-from buildtools.cpu import CSRC, Toolchain, add_cpu_objects, add_objects
+from buildtools.cpu import Toolchain, add_cpu_objects, add_objects, simd_sources
 from buildtools.graph import ROOT, Graph, write_if_changed
 from buildtools.library import LIBRARY_NAME
 from buildtools.torch_install import require_torch
@@ -25,7 +25,7 @@ def build(sanitize: bool) -> Path:
     objects = [path for path in add_cpu_objects(release, toolchain) if release.directory / "avx512" not in path.parents]
 
     graph = Graph(ROOT / "build" / ("avx512-sanitize" if sanitize else "avx512"))
-    sources = [*sorted((CSRC / "cpu/simd").rglob("*.cpp")), HERE / "avx512_capability.cpp"]
+    sources = [*simd_sources(), HERE / "avx512_capability.cpp"]
     flags = ["-O2", "-w", "-Wno-psabi", *toolchain.instruction_sets["AVX2"]]
     flags += ["-DCPU_CAPABILITY=AVX512", "-DCPU_CAPABILITY_AVX512"]
     objects += add_objects(graph, toolchain, "emulated", sources, flags, HERE / "avx512_intrinsics.h")

@@ -1,4 +1,4 @@
-// The AVX-512 intrinsics that csrc/cpu/simd/ reaches through at::vec, for a CPU with AVX2.
+// The AVX-512 intrinsics that the SIMD sources reach through at::vec, for a CPU with AVX2.
 //
 // They are in at::vec's namespace, where they hide the compiler's. The others still parse, and one that a kernel starts
 // to use fails to compile with "target specific option mismatch": add it here.
@@ -204,4 +204,4 @@ namespace torch::headeronly::vec {
 using at::vec::_mm512_cvtph_ps, at::vec::_mm512_cvtps_ph, at::vec::_mm512_cvtss_f32, at::vec::_mm512_set1_ps;
 }
 
-#include "support/precompiled_simd.h"
+#include "precompiled/simd.h"

@@ -1,4 +1,4 @@
-"""Cross-compiles csrc/cpu/simd/ for aarch64, and checks that each source computes on NEON vectors."""
+"""Cross-compiles the SIMD sources for aarch64, and checks that each source computes on NEON vectors."""
 
 import re
 import subprocess
@@ -12,7 +12,7 @@ TOOLS = "aarch64-linux-gnu-"
 VECTOR_ARITHMETIC = re.compile(r"\t(?:f(?:ml[as]|mul|add|sub|div|max\w*|min\w*|cm\w+)|smax|smin)\tv\d+\.(?:4s|2d)")
 # The compiler may vectorise at::vec's scalar fallback too, so the type itself is checked.
 PROBE = """\
-#include "cpu/simd/vec.h"
+#include "cpu/base/simd/vec.h"
 static_assert(std::is_convertible_v<mylib::cpu::Vec<float>, float32x4_t>, "Vec<float> is not a NEON register");
 """
 

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-#include "checks/roi.h"
 #include "cuda/base/host.h"
 #include "cuda/roi/launchers.h"
-#include "support/roi_kernels.h"
+#include "ops/roi/checks.h"
+#include "ops/roi/kernels.h"
 
 namespace mylib::cuda {
 namespace {

@@ -1,0 +1,58 @@
+// The steps that nms, batched_nms, multiclass_nms and nms_rotated share: rank by score, split by class, select.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "cpu/base/radix_sort.h"
+#include "cpu/base/scratch.h"
+#include "cpu/nms/simd/nms.h"
+
+namespace mylib::cpu {
+
+// A box's index under a key that is smaller for a better score.
+using Scored = Keyed<uint32_t>;
+
+// Fills `scored` with the indices from 0 to `count` - 1. Among equal keys the lower index comes first.
+void key_scores(const float* scores, int64_t count, Scored* scored);
+void key_scores(const double* scores, int64_t count, Scored* scored);
+
+// Positions sorted by label, those of one label in their first order, and where each label's run starts and ends.
+struct Groups {
+  Scratch<uint32_t> order;
+  std::vector<int64_t> bounds;
+
+  int64_t size() const { return static_cast<int64_t>(bounds.size()) - 1; }
+};
+
+// Groups the positions in `scored` by `labels[scored[position].index]`; null labels make one group.
+Groups group_by_label(const Scored* scored, int64_t count, const int64_t* labels);
+
+// What is selected from, by index: upright boxes, or other shapes through their envelopes.
+template <typename T>
+struct NmsInput {
+  const Box<T>* boxes;
+  const int64_t* labels = nullptr;
+  const T* shape_areas = nullptr;  // NaN for a shape that takes no part
+  c10::function_ref<bool(uint32_t, uint32_t)> shapes_overlap = {};
+};
+
+// Suppression among all of `scored`. Moves the survivors to its front, best first, and returns how many they are.
+template <typename T>
+int64_t select_among(Scored* scored, int64_t count, const NmsInput<T>& input, double iou_threshold, int64_t max_output);
+
+// Calls `select` on ever larger sets of the best of `scored`, until it finds `max_output` survivors or has seen all.
+// Since no box affects a better one, that gives the first survivors of the whole. `select` works as `select_among`.
+int64_t select_from_the_top(Scored* scored, int64_t count, int64_t max_output,
+                            c10::function_ref<int64_t(Scored*, int64_t)> select);
+
+// The whole of an operator that selects from one list: the survivors' indices, best first.
+template <typename T>
+at::Tensor kept_indices(const NmsInput<T>& input, const at::Tensor& scores, double iou_threshold,
+                        std::optional<int64_t> max_output);
+
+}  // namespace mylib::cpu

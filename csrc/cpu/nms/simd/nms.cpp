@@ -1,0 +1,75 @@
+// Greedy suppression. Each candidate is tested against kept boxes only, a vector of them at a time.
+//
+// The kept boxes start in a plain list, move to a grid once there are many, and move on to a tree if the grid turns out
+// to cost too much. An index only chooses which pairs to test; the test is the same, so all three give one result.
+#include "cpu/nms/simd/nms.h"
+
+#include "cpu/nms/simd/buckets.h"
+#include "cpu/nms/simd/grid.h"
+#include "cpu/nms/simd/tree.h"
+
+namespace mylib::cpu {
+namespace {
+
+template <typename T>
+class KeptList {
+ public:
+  KeptList(const Candidate<T>* candidates, int64_t count, const Suppression& rule)
+      : candidates_(candidates), list_(1, rule) {
+    // Under a negative threshold, boxes suppress each other from any distance.
+    const bool grid_can_pay = rule.iou_threshold >= 0 && count > 384 && rule.max_output > 128;
+    capacity_ = grid_can_pay ? 64 : count;
+  }
+
+  bool overloaded(int64_t /*done*/, int64_t kept) const { return kept > capacity_; }
+  bool suppresses(int64_t i) { return list_.any_suppresses(candidates_[i]); }
+  void add(int64_t i) { list_.add(0, candidates_[i]); }
+
+ private:
+  const Candidate<T>* candidates_;
+  Buckets<T> list_;
+  int64_t capacity_;
+};
+
+// Carries on after the first `done` candidates with a new index. False if the index gave up.
+template <typename Index, typename T>
+C10_NOINLINE bool select_with(const Candidate<T>* candidates, int64_t count, const Suppression& rule, bool* keep,
+                              int64_t& done) {
+  Index index(candidates, count, rule);
+  const int64_t resumed = done, max_output = rule.max_output;
+  int64_t kept = 0;
+  for (int64_t i = 0; i < count && kept < max_output; ++i) {
+    const bool takes_part = candidates[i].area == candidates[i].area;
+    if (i < resumed) {
+      if (!keep[candidates[i].rank]) continue;
+    } else if (index.overloaded(i, kept)) {
+      done = i;
+      return false;
+    } else if (takes_part && index.suppresses(i)) {
+      continue;
+    }
+    if (takes_part) index.add(i);
+    keep[candidates[i].rank] = true;
+    ++kept;
+  }
+  return true;
+}
+
+}  // namespace
+
+template <Isa isa, typename T>
+void NmsKernels<isa, T>::select(const Candidate<T>* candidates, int64_t count, const Suppression& rule, bool* keep) {
+  if (count == 1 || !(rule.iou_threshold < 1)) {
+    for (int64_t i = 0; i < count; ++i) keep[candidates[i].rank] = true;
+    return;
+  }
+  int64_t done = 0;
+  if (select_with<KeptList<T>>(candidates, count, rule, keep, done)) return;
+  if (select_with<KeptGrid<T>>(candidates, count, rule, keep, done)) return;
+  select_with<KeptTree<T>>(candidates, count, rule, keep, done);
+}
+
+template struct NmsKernels<kIsa, float>;
+template struct NmsKernels<kIsa, double>;
+
+}  // namespace mylib::cpu

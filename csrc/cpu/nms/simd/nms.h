@@ -1,0 +1,33 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+
+#include "common/box_iou.h"
+#include "cpu/base/isa.h"
+
+namespace mylib::cpu {
+
+template <typename T>
+struct Candidate {
+  Box<T> box;
+  T area;         // NaN for a box that can neither suppress nor be suppressed
+  uint32_t rank;  // its place among the candidates of all classes, best first
+};
+
+struct Suppression {
+  double iou_threshold;
+  int64_t max_output;
+  // Set for shapes other than upright boxes, which are computed in double. A candidate then has the shape's envelope
+  // and the shape's own area, and this decides, by rank, the pairs that those cannot rule out.
+  c10::function_ref<bool(uint32_t, uint32_t)> shapes_overlap = {};
+};
+
+template <Isa, typename T>
+struct NmsKernels {
+  // Greedy suppression among the candidates of one class, best first. Sets `keep[rank]` for those that survive.
+  static void select(const Candidate<T>* candidates, int64_t count, const Suppression& rule, bool* keep);
+};
+
+}  // namespace mylib::cpu

@@ -1,3 +1,0 @@
-// Parsed once for each instruction set. Each source in cpu/simd/ still includes what it uses.
-#include <ATen/cpu/vec/vec.h>
-#include <c10/core/ScalarType.h>
