@@ -5,7 +5,7 @@ test-cuda-host: env
 	$(PYTHON) test/stand_in/build.py nvcc stand-in
 	MYLIB_LIBRARY=build/cuda-host/nvcc/libmylib.so $(PYTHON) -c "import mylib"
 	MYLIB_LIBRARY=build/cuda-host/stand-in/libmylib.so $(PYTHON) -m pytest -q -n 2 -p stand_in.plugin \
-	  test/stand_in test/ops --ignore test/ops/test_nms_scale.py $(ARGS)
+	  test/stand_in test/ops --ignore test/ops/nms/test_nms_scale.py $(ARGS)
 
 # For a machine with a GPU and no network: these install nothing, and use the packages that GPU_PYTHON has.
 GPU_PYTHON ?= python3
