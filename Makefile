@@ -5,23 +5,27 @@ PIP = $(PYTHON) -m pip --disable-pip-version-check --quiet
 NATIVE_SOURCES = $(shell find csrc test examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: build env bench-env test test-install lint format clean
+# Two pips must not write to one environment at once. The compilers run in parallel all the same.
+.NOTPARALLEL:
+
+.PHONY: build env demo-env bench-env test test-install lint format clean
 build: env
 	$(PYTHON) -m buildtools
 
-env: $(VENV)/.installed
-$(VENV)/.installed: requirements-dev.txt
-	test -x $(PYTHON) || python3 -m venv $(VENV)
-	$(PIP) install -r requirements-dev.txt
-	$(PIP) install --no-deps facenet-pytorch  # it pins an old torch
+# $(INSTALLED)-x stands for the packages of requirements/x.txt.
+INSTALLED = $(VENV)/.installed
+$(INSTALLED)-%: requirements/%.txt | $(PYTHON)
+	$(PIP) install $(if $(filter %-no-deps,$*),--no-deps) -r $<
 	touch $@
+$(INSTALLED)-dev: requirements/demo.txt
 
-bench-env: build $(VENV)/.peers
-$(VENV)/.peers: | env
-	$(PIP) install openvino numba
-	$(PIP) install --no-deps lsnms
-	$(PIP) uninstall --yes openvino-telemetry
-	touch $@
+$(PYTHON):
+	python3 -m venv $(VENV)
+
+demo-env: $(INSTALLED)-demo
+env: $(INSTALLED)-dev $(INSTALLED)-dev-no-deps
+bench-env: build $(INSTALLED)-bench $(INSTALLED)-bench-no-deps
+	$(PIP) uninstall --quiet --yes openvino-telemetry
 
 test: build
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
