@@ -1,0 +1,78 @@
+"""What users stored with a release opens, and gives the results that it gave."""
+
+import json
+import re
+import zipfile
+
+import pytest
+import torch
+
+from mylib import ops
+from released import RELEASES, store
+
+
+def for_files(pattern):
+    paths = [path for folder in RELEASES for path in sorted(folder.glob(pattern))]
+    assert paths, pattern
+    return pytest.mark.parametrize("path", paths, ids=lambda path: f"{path.parent.name}/{path.name}")
+
+
+def assert_gives_the_stored_result(model, path):
+    inputs, expected = torch.load(path.with_name("calls.pt"))[path.name]
+    with torch.no_grad():
+        torch.testing.assert_close(model(*inputs), expected)
+
+
+def require_a_torch_that_reads(path):
+    written_by = json.loads(path.with_name("surface.json").read_text())["torch"]
+    if torch.__version__ < written_by:
+        pytest.skip(f"torch does not read the graphs of the later torch {written_by}")
+
+
+@for_files("*.pickled.pt")
+def test_pickled_modules(path):
+    if path.name.startswith(("program", "backward", "Recurrent")):
+        require_a_torch_that_reads(path)
+    assert_gives_the_stored_result(torch.load(path, weights_only=False), path)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="this torch has no TorchScript")
+@for_files("*.scripted.pt")
+def test_scripted_modules(path):
+    assert_gives_the_stored_result(torch.jit.load(path), path)
+
+
+def declared_module():
+    program, logits, _ = store.declare()
+    return program.module(logits)
+
+
+@for_files("*.state.pt")
+def test_state_dicts(path):
+    makers = {
+        "program": declared_module,
+        "Recurrent": store.recurrent,
+        "DeformConv2d": lambda: store.modules()["DeformConv2d"][0],
+    }
+    model = makers[path.name.partition(".")[0]]()
+    model.load_state_dict(torch.load(path))
+    assert_gives_the_stored_result(model, path)
+
+
+@for_files("*.exported.pt2")
+def test_exported_programs(path):
+    require_a_torch_that_reads(path)
+    assert_gives_the_stored_result(torch.export.load(path).module(), path)
+
+
+@for_files("detections.pt")
+def test_detections(path):
+    stored = torch.load(path)
+    assert isinstance(stored["whole"], ops.Detections)
+    torch.testing.assert_close(stored["whole"]._asdict(), stored["fields"], rtol=0, atol=0)
+
+
+@for_files("*.pt*")
+def test_stored_files_hold_no_paths(path):
+    with zipfile.ZipFile(path) as archive:
+        assert [name for name in archive.namelist() if re.search(rb"/[\w.-]+/\w+\.py", archive.read(name))] == []
