@@ -24,12 +24,12 @@ at::Tensor deform_conv2d(const at::Tensor& input, const at::Tensor& offset, cons
 
 TORCH_LIBRARY_IMPL(mylib, AutocastCPU, m) {
   m.impl("deform_conv2d", TORCH_FN(deform_conv2d<c10::DeviceType::CPU>));
-  m.impl("_deform_conv2d_backward", keep_dtypes());
 }
 
 TORCH_LIBRARY_IMPL(mylib, AutocastCUDA, m) {
   m.impl("deform_conv2d", TORCH_FN(deform_conv2d<c10::DeviceType::CUDA>));
-  m.impl("_deform_conv2d_backward", keep_dtypes());
 }
+
+MYLIB_KEEP_DTYPES("_deform_conv2d_backward");
 
 }  // namespace mylib::autocast

@@ -13,8 +13,8 @@ void call_without_autocast(const c10::OperatorHandle& op, torch::jit::Stack* sta
 
 }  // namespace
 
-torch::CppFunction keep_dtypes() {
-  return torch::CppFunction::makeFromBoxedFunction<&call_without_autocast>();
+void keep_dtypes(torch::Library& m, std::initializer_list<const char*> names) {
+  for (const char* name : names) m.impl(name, torch::CppFunction::makeFromBoxedFunction<&call_without_autocast>());
 }
 
 }  // namespace mylib::autocast

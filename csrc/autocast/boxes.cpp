@@ -1,0 +1,3 @@
+#include "autocast/keep_dtypes.h"
+
+MYLIB_KEEP_DTYPES("box_iou_rotated");
