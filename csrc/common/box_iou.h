@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "common/host_device.h"
+#include "common/numeric.h"
 
 namespace mylib {
 
@@ -18,19 +18,12 @@ struct Box {
 };
 
 template <typename T>
-MYLIB_HOST_DEVICE T lesser(T a, T b) {
-  return b < a ? b : a;
-}
-
-template <typename T>
-MYLIB_HOST_DEVICE T greater(T a, T b) {
-  return a < b ? b : a;
-}
-
-template <typename T>
 MYLIB_HOST_DEVICE T area_of(const Box<T>& box) {
   return box.width() * box.height();
 }
+
+// What an intersection is divided by: the union, the first's area or the smaller area.
+enum class OverlapMode { kUnion, kFirst, kSmaller };
 
 // False for a NaN, infinite, inverted or zero-area box, whose IoU with any box is 0 or NaN.
 template <typename T>
@@ -39,14 +32,22 @@ MYLIB_HOST_DEVICE bool is_proper(const Box<T>& box) {
   return box.width() > 0 && area > 0 && area < static_cast<T>(INFINITY);
 }
 
-// Every step rounds to T (the build fuses no multiply-add), so that all devices and instruction sets agree on an IoU at
+template <typename V>
+MYLIB_HOST_DEVICE V shared_area(const Box<V>& a, const Box<V>& b) {
+  const V width = lesser(a.x2, b.x2) - greater(a.x1, b.x1), height = lesser(a.y2, b.y2) - greater(a.y1, b.y1);
+  return at_least_zero(width) * at_least_zero(height);
+}
+
+// Every step rounds to V (the build fuses no multiply-add), so that all devices and instruction sets agree on an IoU at
 // the threshold.
-template <typename T>
-MYLIB_HOST_DEVICE T box_iou(const Box<T>& a, const Box<T>& b) {
-  const T width = greater(T(0), lesser(a.x2, b.x2) - greater(a.x1, b.x1));
-  const T height = greater(T(0), lesser(a.y2, b.y2) - greater(a.y1, b.y1));
-  const T shared = width * height;
-  return shared / (area_of(a) + area_of(b) - shared);
+template <typename V>
+MYLIB_HOST_DEVICE V iou_from(V shared, V first_area, V second_area) {
+  return shared / (first_area + second_area - shared);
+}
+
+template <typename V>
+MYLIB_HOST_DEVICE V box_iou(const Box<V>& a, const Box<V>& b) {
+  return iou_from(shared_area(a, b), area_of(a), area_of(b));
 }
 
 // The T that an IoU exceeds exactly when it exceeds the double `threshold`.

@@ -48,7 +48,7 @@ MYLIB_HOST_DEVICE Box<double> envelope_of(const RotatedBox& box) {
   return {box.x - reach_x, box.y - reach_y, box.x + reach_x, box.y + reach_y};
 }
 
-// Two boxes in the frame of the first. V is double, or a vector of them.
+// Two boxes in the frame of the first. V is made of doubles.
 template <typename V>
 struct RotatedPair {
   V half_width, half_height;  // of the first, which is upright at the origin
@@ -66,18 +66,14 @@ struct RotatedPair {
  private:
   MYLIB_HOST_DEVICE static V clamp_to(V value, V reach) { return lesser(greater(value, V(0.0) - reach), reach); }
 
-  // How far `value` lies from `from` to `to`, from 0 to 1. 0 / 0 gives 0.
-  MYLIB_HOST_DEVICE static V fraction(V value, V from, V to) {
-    return lesser(V(1.0), greater(V(0.0), (value - from) / (to - from)));
-  }
-
   // The integral of x dy along an edge, with both coordinates clamped to the first box.
   MYLIB_HOST_DEVICE V clamped_integral(V x0, V y0, V x1, V y1) const {
     const V y_in = clamp_to(y0, half_height), y_out = clamp_to(y1, half_height);
-    const V x_in = x0 + (x1 - x0) * fraction(y_in, y0, y1), x_out = x0 + (x1 - x0) * fraction(y_out, y0, y1);
+    const V x_in = x0 + (x1 - x0) * fraction_between(y_in, y0, y1, 0);
+    const V x_out = x0 + (x1 - x0) * fraction_between(y_out, y0, y1, 1);
     // From x_in to x_out the clamped x stays at `first`, moves to `last`, and stays there.
     const V first = clamp_to(x_in, half_width), last = clamp_to(x_out, half_width);
-    const V weight = (fraction(first, x_in, x_out) + fraction(last, x_in, x_out)) * V(0.5);
+    const V weight = (fraction_between(first, x_in, x_out, 0) + fraction_between(last, x_in, x_out, 1)) * V(0.5);
     return (last + (first - last) * weight) * (y_out - y_in);
   }
 };
@@ -98,16 +94,19 @@ MYLIB_HOST_DEVICE bool pair_up(const RotatedBox& first, const RotatedBox& second
          ::fabs(x * sin + y * cos) < b.half_height + a.half_width * across + a.half_height * along;
 }
 
-MYLIB_HOST_DEVICE double iou_of_areas(double shared, double first, double second) {
-  const double smaller = lesser(first, second), possible = lesser(smaller, greater(0.0, shared));
+template <typename V>
+MYLIB_HOST_DEVICE V iou_of_areas(V shared, V first, V second, OverlapMode mode = OverlapMode::kUnion) {
+  const V smaller = lesser(first, second), possible = lesser(smaller, greater(V(0), shared));
+  if (mode != OverlapMode::kUnion) return possible / (mode == OverlapMode::kFirst ? first : smaller);
   return possible / (greater(first, second) + (smaller - possible));
 }
 
 // 0 if a box is empty, and NaN if one is not finite.
-MYLIB_HOST_DEVICE double rotated_iou(const RotatedBox& first, const RotatedBox& second) {
+MYLIB_HOST_DEVICE double rotated_iou(const RotatedBox& first, const RotatedBox& second,
+                                     OverlapMode mode = OverlapMode::kUnion) {
   if (!(first.area > 0 && second.area > 0)) return first.area * second.area;
   RotatedPair<double> pair;
-  return pair_up(first, second, pair) ? iou_of_areas(pair.shared_area(), first.area, second.area) : 0;
+  return pair_up(first, second, pair) ? iou_of_areas(pair.shared_area(), first.area, second.area, mode) : 0;
 }
 
 // As an IoU is reported and compared: in float32, unless the boxes are float64.

@@ -76,6 +76,7 @@ int64_t select_among(Scored* scored, int64_t count, const NmsInput<T>& input, do
   };
   Suppression rule{iou_threshold, std::min(max_output, count)};
   if (input.shapes_overlap) rule.shapes_overlap = ranks_overlap;
+  rule.dropped_boxes_suppress = input.dropped_boxes_suppress;
 
   const Groups groups = group_by_label(scored, count, input.labels);
   const Scratch<bool> keep(count);

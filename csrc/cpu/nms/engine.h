@@ -1,4 +1,4 @@
-// The steps that nms, batched_nms, multiclass_nms and nms_rotated share: rank by score, split by class, select.
+// The steps that the NMS operators share: rank by score, split by class, select.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -39,6 +39,7 @@ struct NmsInput {
   const int64_t* labels = nullptr;
   const T* shape_areas = nullptr;  // NaN for a shape that takes no part
   c10::function_ref<bool(uint32_t, uint32_t)> shapes_overlap = {};
+  bool dropped_boxes_suppress = false;  // Fast NMS
 };
 
 // Suppression among all of `scored`. Moves the survivors to its front, best first, and returns how many they are.

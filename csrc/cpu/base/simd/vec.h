@@ -11,7 +11,37 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "common/numeric.h"
 #include "cpu/base/isa.h"
+
+namespace mylib {
+
+template <typename T>
+struct Math<at::vec::Vectorized<T>> {
+  using V = at::vec::Vectorized<T>;
+
+  static C10_ALWAYS_INLINE V select(V condition, V yes, V no) { return V::blendv(no, yes, condition); }
+#if defined(__aarch64__)  // whose minimum and maximum pass on a NaN in either place
+  static C10_ALWAYS_INLINE V lesser(V a, V b) { return select(b < a, b, a); }
+  static C10_ALWAYS_INLINE V greater(V a, V b) { return select(a < b, b, a); }
+#else
+  static C10_ALWAYS_INLINE V lesser(V a, V b) { return at::vec::clamp_max(a, b); }
+  static C10_ALWAYS_INLINE V greater(V a, V b) { return at::vec::clamp_min(a, b); }
+#endif
+  static C10_ALWAYS_INLINE V abs(V x) { return x.abs(); }
+  static C10_ALWAYS_INLINE V floor(V x) { return x.floor(); }
+  static C10_ALWAYS_INLINE V sqrt(V x) { return x.sqrt(); }
+  static C10_ALWAYS_INLINE V exp(V x) { return x.exp(); }
+  static C10_ALWAYS_INLINE V expm1(V x) { return x.expm1(); }
+  static C10_ALWAYS_INLINE V log(V x) { return x.log(); }
+  static C10_ALWAYS_INLINE V log1p(V x) { return x.log1p(); }
+  static C10_ALWAYS_INLINE V atan(V x) { return x.atan(); }
+  static C10_ALWAYS_INLINE V sin(V x) { return x.sin(); }
+  static C10_ALWAYS_INLINE V cos(V x) { return x.cos(); }
+  static C10_ALWAYS_INLINE V pow(V x, V exponent) { return x.pow(exponent); }
+};
+
+}  // namespace mylib
 
 namespace mylib::cpu {
 inline namespace CPU_CAPABILITY {

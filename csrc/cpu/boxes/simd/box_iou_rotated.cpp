@@ -6,20 +6,6 @@
 
 #include "cpu/boxes/simd/box_lanes.h"
 
-namespace mylib {
-
-template <>
-inline cpu::Vec<double> lesser(cpu::Vec<double> a, cpu::Vec<double> b) {
-  return cpu::Vec<double>::blendv(a, b, b < a);
-}
-
-template <>
-inline cpu::Vec<double> greater(cpu::Vec<double> a, cpu::Vec<double> b) {
-  return cpu::Vec<double>::blendv(a, b, a < b);
-}
-
-}  // namespace mylib
-
 namespace mylib::cpu {
 namespace {
 

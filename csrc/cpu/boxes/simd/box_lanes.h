@@ -37,19 +37,13 @@ struct BoxLanes {
   }
 
   C10_ALWAYS_INLINE Vec<T> shared_area(const Box<T>& box) const {
-    return shared_length(x1, x2, box.x1, box.x2) * shared_length(y1, y2, box.y1, box.y2);
+    using V = Vec<T>;
+    return mylib::shared_area<V>({V::loadu(x1), V::loadu(y1), V::loadu(x2), V::loadu(y2)},
+                                 {V(box.x1), V(box.y1), V(box.x2), V(box.y2)});
   }
 
-  // With `shared_area`, rounds as `box_iou` does.
   C10_ALWAYS_INLINE Vec<T> iou(const Vec<T>& shared, T box_area) const {
-    return shared / (Vec<T>::loadu(area) + Vec<T>(box_area) - shared);
-  }
-
- private:
-  static C10_ALWAYS_INLINE Vec<T> shared_length(const T* starts, const T* ends, T start, T end) {
-    const Vec<T> length =
-        at::vec::clamp_max(Vec<T>::loadu(ends), Vec<T>(end)) - at::vec::clamp_min(Vec<T>::loadu(starts), Vec<T>(start));
-    return at::vec::clamp_min(length, Vec<T>(0));
+    return iou_from(shared, Vec<T>::loadu(area), Vec<T>(box_area));
   }
 };
 

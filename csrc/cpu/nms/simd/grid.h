@@ -19,7 +19,7 @@ class KeptGrid {
         count_(count),
         reach_(rule),
         cell_size_(choose_cell_size(candidates, count, greater(T(0.7), 3 * reach_.core_fraction()))),
-        bucket_mask_(bucket_count(lesser(cell_size_.sparse ? 2 * count : count, 8 * rule.max_output)) - 1),
+        bucket_mask_(bucket_count(lesser(cell_size_.sparse ? 2 * count : count, 8 * rule.most_filed(count))) - 1),
         row_step_((static_cast<uint32_t>(0.618034 * bucket_mask_) & ~3u) + 1),
         buckets_(bucket_mask_ + 1, rule),
         homes_(count + kLookAhead) {

@@ -1,4 +1,5 @@
-// Greedy suppression. Each candidate is tested against kept boxes only, a vector of them at a time.
+// Greedy suppression. Each candidate is tested against kept boxes only, a vector of them at a time. (Fast NMS
+// files the dropped boxes with the kept ones, and is otherwise the same.)
 //
 // The kept boxes start in a plain list, move to a grid once there are many, and move on to a tree if the grid turns out
 // to cost too much. An index only chooses which pairs to test; the test is the same, so all three give one result.
@@ -17,7 +18,7 @@ class KeptList {
   KeptList(const Candidate<T>* candidates, int64_t count, const Suppression& rule)
       : candidates_(candidates), list_(1, rule) {
     // Under a negative threshold, boxes suppress each other from any distance.
-    const bool grid_can_pay = rule.iou_threshold >= 0 && count > 384 && rule.max_output > 128;
+    const bool grid_can_pay = rule.iou_threshold >= 0 && count > 384 && rule.most_filed(count) > 128;
     capacity_ = grid_can_pay ? 64 : count;
   }
 
@@ -37,20 +38,19 @@ C10_NOINLINE bool select_with(const Candidate<T>* candidates, int64_t count, con
                               int64_t& done) {
   Index index(candidates, count, rule);
   const int64_t resumed = done, max_output = rule.max_output;
+  const bool files_all = rule.dropped_boxes_suppress;
   int64_t kept = 0;
   for (int64_t i = 0; i < count && kept < max_output; ++i) {
     const bool takes_part = candidates[i].area == candidates[i].area;
-    if (i < resumed) {
-      if (!keep[candidates[i].rank]) continue;
-    } else if (index.overloaded(i, kept)) {
+    if (i >= resumed && index.overloaded(i, files_all ? i : kept)) {
       done = i;
       return false;
-    } else if (takes_part && index.suppresses(i)) {
-      continue;
     }
+    const bool survives = i < resumed ? keep[candidates[i].rank] : !(takes_part && index.suppresses(i));
+    if (!survives && !files_all) continue;
     if (takes_part) index.add(i);
-    keep[candidates[i].rank] = true;
-    ++kept;
+    keep[candidates[i].rank] = survives;
+    kept += survives;
   }
   return true;
 }

@@ -22,6 +22,10 @@ struct Suppression {
   // Set for shapes other than upright boxes, which are computed in double. A candidate then has the shape's envelope
   // and the shape's own area, and this decides, by rank, the pairs that those cannot rule out.
   c10::function_ref<bool(uint32_t, uint32_t)> shapes_overlap = {};
+  bool dropped_boxes_suppress = false;  // Fast NMS
+
+  // A bound on the boxes that an index will hold, of `count` candidates.
+  int64_t most_filed(int64_t count) const { return dropped_boxes_suppress ? count : max_output; }
 };
 
 template <Isa, typename T>
