@@ -3,9 +3,11 @@
 import importlib
 from types import ModuleType
 
-from mylib import compat, onnx, ops
+from mylib import _cuda, compat, onnx, ops
 from mylib._library import cmake_prefix_path, instruction_set
 from mylib.compat import accelerate
+
+_refusals = _cuda.refuse_cuda_tensors()  # once the operators that have a definition are known
 
 __version__ = "0.1.0"
 

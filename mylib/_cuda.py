@@ -7,19 +7,26 @@ from typing import NoReturn
 
 import torch
 
+from mylib._library import build_info, rebuild_command
 
-def _refuse(name: str, rebuild_command: str, /, *args: object, **kwargs: object) -> NoReturn:
+_KEYS_THAT_SERVE_CUDA = ("CUDA", "CompositeExplicitAutograd")  # a kernel, or a definition
+
+
+def _refuse(name: str, /, *args: object, **kwargs: object) -> NoReturn:
     raise NotImplementedError(
         f"{name} got a CUDA tensor, but this mylib was built without CUDA. Put nvcc from CUDA {torch.version.cuda} "
-        f"on PATH (or set CUDA_HOME), set FORCE_CUDA=1, and run {rebuild_command}."
+        f"on PATH (or set CUDA_HOME), set FORCE_CUDA=1, and run {rebuild_command()}."
     )
 
 
-def refuse_cuda_tensors(rebuild_command: str) -> torch.library.Library:
-    """Registers a refusal for each operator, which lasts for as long as the result is kept."""
+def refuse_cuda_tensors() -> torch.library.Library:
+    """Registers a refusal for each operator that would need a CUDA kernel. It lasts as long as the result is kept."""
     refusals = torch.library.Library("mylib", "IMPL")
+    if build_info["cuda"] or not torch.version.cuda:
+        return refusals
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("mylib::") and has_kernel(name, "CPU") and not has_kernel(name, "CUDA"):
-            refusals.impl(name.removeprefix("mylib::"), functools.partial(_refuse, name, rebuild_command), "CUDA")
+        is_ours = name.startswith("mylib::") and has_kernel(name, "CPU")
+        if is_ours and not any(has_kernel(name, key) for key in _KEYS_THAT_SERVE_CUDA):
+            refusals.impl(name.removeprefix("mylib::"), functools.partial(_refuse, name), "CUDA")
     return refusals

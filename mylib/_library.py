@@ -9,8 +9,6 @@ from pathlib import Path
 
 import torch
 
-from mylib._cuda import refuse_cuda_tensors
-
 _PACKAGE = Path(__file__).resolve().parent
 _DEFAULT = _PACKAGE / ("libmylib.dylib" if sys.platform == "darwin" else "libmylib.so")
 
@@ -47,7 +45,6 @@ def _load() -> dict[str, str | None]:
 
 
 build_info = _load()
-_refusals = refuse_cuda_tensors(rebuild_command()) if torch.version.cuda and not build_info["cuda"] else None
 
 
 def instruction_set() -> str:

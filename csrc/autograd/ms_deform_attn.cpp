@@ -13,6 +13,7 @@
 #include <algorithm>
 
 #include "autograd/node.h"
+#include "autograd/rules.h"
 #include "ops/sampling/attention_checks.h"
 
 namespace mylib::autograd {
@@ -122,6 +123,8 @@ Tensors backward_gradient(const Tensors& grads, const Saved& saved, const std::v
 
 at::Tensor forward(const at::Tensor& value, const at::Tensor& shapes, const at::Tensor& locations,
                    const at::Tensor& weights) {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("mylib::ms_deform_attn", "");
+  if (!has_kernel(op, value.device())) return by_definition(op, {value, shapes, locations, weights});
   const at::Tensor output = below_autograd(ops::ms_deform_attn, value, shapes, locations, weights);
   const Tensors point{value, locations, weights};
   if (needs_graph(point)) {

@@ -7,6 +7,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from mylib.ops._definition import definition_of
+
 # The exporter imports this just before it first lists the operators that it knows.
 _BUILT_IN_FORMS = "torch.onnx._internal.exporter._torchlib.ops"
 
@@ -24,6 +28,7 @@ def _register() -> None:
 
         from mylib.onnx._table import FIRST_OPSET, build_table, refusal
 
+        _show_definitions()
         for operator, form in build_table().items():
             first = FIRST_OPSET.get(operator.name(), 18)
             onnx_impl(operator, no_compile=True, opset_introduced=first)(form)
@@ -35,6 +40,21 @@ def _register() -> None:
             "pass custom_translation_table=mylib.onnx.translation_table()",
             stacklevel=2,
         )
+
+
+def _show_definitions() -> None:
+    """Extends the exporter's own table of decompositions. torch's global one would change fake tensors too."""
+    from torch.onnx._internal.exporter import _decomp
+
+    from mylib.onnx._table import by_definition
+
+    usual_table = _decomp.create_onnx_friendly_decomposition_table
+
+    def with_definitions(translated: Any) -> dict[Any, Any]:
+        ours = {getattr(torch.ops.mylib, name).default: definition_of(name) for name in by_definition()}
+        return usual_table(translated) | {op: function for op, function in ours.items() if op not in translated}
+
+    _decomp.create_onnx_friendly_decomposition_table = with_definitions  # type: ignore[assignment]
 
 
 class _AfterImport(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -7,6 +7,7 @@ import torch
 
 from mylib import ops
 from mylib.onnx import _dense, _nms, _roi
+from mylib.ops._definition import defined_operators
 
 FIRST_OPSET = {"mylib::deform_conv2d": 19}
 
@@ -24,8 +25,13 @@ _FORMS: dict[str, Callable[..., Any]] = {
 }
 
 
+def by_definition() -> list[str]:
+    """The operators that the exporter replaces by their definitions."""
+    return [name for name in defined_operators() if name not in _FORMS]
+
+
 def build_table() -> dict[Any, Callable[..., Any]]:
-    names = [name for name in ops.__all__ if hasattr(torch.ops.mylib, name)]
+    names = [name for name in ops.__all__ if hasattr(torch.ops.mylib, name) and name not in by_definition()]
     missing = "mylib's {} has no ONNX form. These operators have one: " + ", ".join(_FORMS)
     return {getattr(torch.ops.mylib, name).default: _FORMS.get(name) or refusal(missing.format(name)) for name in names}
 

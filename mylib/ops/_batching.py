@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,3 +34,29 @@ def map_by_loop(op: Callable[..., Any], info: Any, in_dims: tuple[Any, ...], *ar
     results = [op(*entry(args, in_dims, index)) for index in range(max(info.batch_size, 1))]
     stacked = tree_map(stack, *results)
     return stacked, tree_map(lambda result: None if result is None else 0, stacked)
+
+
+def map_by_folding(*positions: int) -> Callable[..., tuple[Any, Any]]:
+    """A vmap rule for an operator that has its own batch: the first dimension of each result, and of the arguments at
+    `positions`. The mapped dimension is folded into that batch; if any other argument is mapped, the rule loops."""
+
+    def rule(op: Callable[..., Any], info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
+        stacks = {i: batch_first(args[i], in_dims[i], info.batch_size) for i in positions}
+        leading = stacks[positions[0]].shape[:2]
+        fits = len(leading) == 2 and all(stack.shape[:2] == leading for stack in stacks.values())
+        if not fits or _maps_another(in_dims, positions):  # the operator judges shapes that do not fit
+            return map_by_loop(op, info, in_dims, *args)
+        results = op(*(stacks[i].flatten(0, 1) if i in stacks else arg for i, arg in enumerate(args)))
+        return tree_map(lambda result: result.unflatten(0, leading), results), tree_map(lambda _: 0, results)
+
+    return rule
+
+
+def _maps_another(in_dims: tuple[Any, ...], positions: Collection[int]) -> bool:
+    return any(dim is not None for i, dims in enumerate(in_dims) if i not in positions for dim in tree_leaves(dims))
+
+
+def register_vmap(name: str, rule: Callable[..., tuple[Any, Any]]) -> None:
+    """Makes `rule(operator, info, in_dims, *arguments)` the rule of `mylib::name`."""
+    operator = getattr(torch.ops.mylib, name).default
+    torch.library.register_vmap(operator, partial(rule, operator))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.ops._batching import batch_first, map_by_loop
+from mylib.ops._batching import map_by_folding, register_vmap
 
 __all__ = ["box_iou_rotated"]
 
@@ -25,14 +25,9 @@ def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, paired: bool = False) -> Ten
     return torch.ops.mylib.box_iou_rotated(boxes1, boxes2, paired)
 
 
-@torch.library.register_vmap("mylib::box_iou_rotated")
-def _box_iou_rotated_vmap(
-    info: Any, in_dims: tuple[Any, ...], boxes1: Tensor, boxes2: Tensor, paired: bool = False
-) -> tuple[Tensor, int]:
-    op = torch.ops.mylib.box_iou_rotated
-    if not paired and in_dims[1] is not None:
-        return map_by_loop(op, info, (*in_dims[:2], None), boxes1, boxes2, paired)
-    boxes1 = batch_first(boxes1, in_dims[0], info.batch_size)
-    if paired:
-        boxes2 = batch_first(boxes2, in_dims[1], info.batch_size).flatten(0, 1)
-    return op(boxes1.flatten(0, 1), boxes2, paired).unflatten(0, boxes1.shape[:2]), 0
+def _vmap(op: Any, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
+    paired = len(args) > 2 and args[2]
+    return (map_by_folding(0, 1) if paired else map_by_folding(0))(op, info, in_dims, *args)
+
+
+register_vmap("box_iou_rotated", _vmap)

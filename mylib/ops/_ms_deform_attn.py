@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
-from torch.utils._pytree import tree_map
 
-from mylib.ops._batching import batch_first, map_by_loop
+from mylib.ops._batching import map_by_folding, register_vmap
+from mylib.ops._definition import compute_dtype, definition
 
 __all__ = ["ms_deform_attn"]
 
@@ -47,19 +44,30 @@ def _shapes_as_tensor(shapes: Tensor | list[tuple[int, int]], value: Tensor) -> 
     return table
 
 
-def _vmap(op: Any, shapes_at: int, info: Any, in_dims: tuple[Any, ...], *args: Tensor) -> tuple[Any, Any]:
-    """Folds the mapped dimension into the batch, which is the first dimension of every tensor but the shapes."""
-    size = info.batch_size
-    tensors = [batch_first(arg, in_dims[i], size) for i, arg in enumerate(args) if i != shapes_at]
-    batch = tensors[0].shape[1:2]
-    if in_dims[shapes_at] is not None or not batch or any(tensor.shape[1:2] != batch for tensor in tensors):
-        return map_by_loop(op, info, in_dims, *args)
-    folded = [tensor.flatten(0, 1) for tensor in tensors]
-    results = op(*folded[:shapes_at], args[shapes_at], *folded[shapes_at:])
-    return tree_map(lambda result: result.unflatten(0, (size, *batch)), results), tree_map(lambda _: 0, results)
+@definition("ms_deform_attn", vmap=map_by_folding(0, 2, 3))
+def _ms_deform_attn(value: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    """Gathers the four pixels around each sample. The levels' sizes stay in their tensor, so any may be exported."""
+    dtype = compute_dtype(value, locations, weights)
+    batch, pixels, heads, depth = value.shape
+    queries, samples = locations.shape[1], locations.shape[3] * locations.shape[4]
+    shapes = shapes.to(value.device, torch.int64)
+    height, width = shapes[:, :1], shapes[:, 1:]
+    first_pixel = (height * width).cumsum(0) - height * width
+    locations, weights = locations.to(dtype).transpose(1, 2), weights.to(dtype).transpose(1, 2)
+    x, y = locations[..., 0] * width - 0.5, locations[..., 1] * height - 0.5
+    x, y = torch.where(x.isinf(), -2, x), torch.where(y.isinf(), -2, y)
+    left, top = x.floor(), y.floor()
+    # An added pixel of zeros stands for all those outside.
+    table = torch.nn.functional.pad(value.to(dtype).transpose(1, 2), (0, 0, 0, 1))
+    terms = []
+    for row, row_share in ((top, 1 - (y - top)), (top + 1, y - top)):
+        for column, column_share in ((left, 1 - (x - left)), (left + 1, x - left)):
+            inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+            pixel = torch.where(inside, first_pixel + row.long() * width + column.long(), pixels)
+            corners = table.gather(2, pixel.flatten(2).unsqueeze(3).expand(-1, -1, -1, depth))
+            shares = (weights * row_share * column_share).flatten(3).unsqueeze(4)
+            terms.append((corners.view(batch, heads, queries, samples, depth) * shares).sum(3))
+    return (terms[0] + terms[1] + terms[2] + terms[3]).transpose(1, 2).flatten(2).to(value.dtype)
 
 
-torch.library.register_vmap("mylib::ms_deform_attn", partial(_vmap, torch.ops.mylib.ms_deform_attn, 1))
-torch.library.register_vmap(
-    "mylib::_ms_deform_attn_backward", partial(_vmap, torch.ops.mylib._ms_deform_attn_backward, 2)
-)
+register_vmap("_ms_deform_attn_backward", map_by_folding(0, 1, 3, 4))

@@ -1,12 +1,12 @@
 """A detector's whole post-processing in one call of fixed shape."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import _register_namedtuple
 
-from mylib.ops._batching import batch_first
+from mylib.ops._batching import map_by_folding, register_vmap
 
 __all__ = ["Detections", "multiclass_nms"]
 
@@ -46,19 +46,5 @@ def multiclass_nms(
     return Detections(result[0], result[1], result[2], result[3], result[4])
 
 
-@torch.library.register_vmap("mylib::multiclass_nms")
-def _multiclass_nms_vmap(
-    info: Any, in_dims: tuple[Any, ...], boxes: Tensor, scores: Tensor, *options: Any
-) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
-    boxes, scores = batch_first(boxes, in_dims[0], info.batch_size), batch_first(scores, in_dims[1], info.batch_size)
-    results = torch.ops.mylib.multiclass_nms(boxes.flatten(0, 1), scores.flatten(0, 1), *options)
-    return tuple(result.unflatten(0, scores.shape[:2]) for result in results), (0,) * len(results)
-
-
-@torch.library.register_vmap("mylib::_multiclass_nms_backward")
-def _multiclass_nms_backward_vmap(
-    info: Any, in_dims: tuple[Any, ...], grad: Tensor, rows: Tensor, row_count: int
-) -> tuple[Tensor, int]:
-    grad, rows = batch_first(grad, in_dims[0], info.batch_size), batch_first(rows, in_dims[1], info.batch_size)
-    sums = torch.ops.mylib._multiclass_nms_backward(grad.flatten(0, 1), rows.flatten(0, 1), row_count)
-    return sums.unflatten(0, rows.shape[:2]), 0
+register_vmap("multiclass_nms", map_by_folding(0, 1))
+register_vmap("_multiclass_nms_backward", map_by_folding(0, 1))
