@@ -51,10 +51,10 @@ def test_a_changed_signature_is_seen(new, fits):
 def test_schemas(released):
     now = surface.schemas()
     for name, text in released["schemas"].items():
-        old, new = torch._C.parse_schema(text), torch._C.parse_schema(now[name])
-        count = len(old.arguments)
-        assert (new.arguments[:count], new.returns) == (old.arguments, old.returns), name
-        assert all(argument.has_default_value() for argument in new.arguments[count:]), name
+        (old_arguments, old_results), (arguments, results) = (s.split(") -> ") for s in (text, now[name]))
+        assert results == old_results and f"{arguments},".startswith(f"{old_arguments},"), name
+        added = torch._C.parse_schema(now[name]).arguments[len(torch._C.parse_schema(text).arguments) :]
+        assert all(argument.has_default_value() for argument in added), name
 
 
 def test_headers(released):
