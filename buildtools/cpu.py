@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtools.graph import ROOT, Graph, relative
+from buildtools.graph import ROOT, Graph, relative, write_if_changed
 from buildtools.torch_install import TorchInstall
 
 CSRC = ROOT / "csrc"
@@ -22,6 +22,9 @@ _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-w"] 
 # Oldest first. The linker keeps the first copy of an inline function, which must be one that every caller can run.
 _X86_SETS = {"DEFAULT": ["-O2", "-Wno-psabi"], "AVX2": _AVX2, "AVX512": _AVX512}
 _SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
+
+# A source that does not compile against this torch's internals can leave out the feature that needs them.
+WITHOUT_OPTIONAL_FEATURE = {CSRC / "autograd/node.cpp": "-DMYLIB_WITHOUT_COMPILED_AUTOGRAD"}
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,17 @@ class Toolchain:
         ]
 
 
+def torch_stamp(graph: Graph, toolchain: Toolchain) -> Path:
+    """A source that names the torch. Whatever reads torch's headers depends on it: their dates do not show an upgrade.
+
+    It is also compiled into the library, where `mylib/_library.py` reads it before it loads any code.
+    """
+    path = graph.directory / "built_for.cpp"
+    declaration = 'extern "C" __attribute__((visibility("default"))) const char mylib_built_for[]'
+    write_if_changed(path, f'{declaration} = "mylib was built for torch {toolchain.torch.version}";\n')
+    return path
+
+
 def add_objects(
     graph: Graph, toolchain: Toolchain, group: str, sources: Sequence[Path], flags: Sequence[str], header: Path
 ) -> list[Path]:
@@ -92,7 +106,7 @@ def add_objects(
     precompiled = folder / f"{header.name}.gch"
     graph.add(
         precompiled,
-        [header],
+        [header, torch_stamp(graph, toolchain)],
         [*command, "-x", "c++-header", "-c", relative(header), "-o", relative(precompiled)],
         compiles=True,
     )
@@ -101,7 +115,8 @@ def add_objects(
     for source in sources:
         target = folder / f"{source.relative_to(ROOT)}.o"
         step = [*command, *use_header, "-c", relative(source), "-o", relative(target)]
-        objects.append(graph.add(target, [source, precompiled], step, compiles=True))
+        else_with = WITHOUT_OPTIONAL_FEATURE.get(source, "")
+        objects.append(graph.add(target, [source, precompiled], step, compiles=True, else_with=else_with))
     return objects
 
 
@@ -117,8 +132,14 @@ def add_simd_objects(graph: Graph, toolchain: Toolchain) -> list[Path]:
     return objects
 
 
+def add_stamp_object(graph: Graph, toolchain: Toolchain) -> Path:
+    stamp = torch_stamp(graph, toolchain)
+    target = stamp.with_suffix(".o")
+    return graph.add(target, [stamp], toolchain.compile_command(["-c", relative(stamp), "-o", relative(target)]))
+
+
 def add_cpu_objects(graph: Graph, toolchain: Toolchain) -> list[Path]:
     """Every object of a CPU-only library, in the order in which they must be linked."""
     sources = sorted({*CSRC.rglob("*.cpp")} - {*simd_sources(), *CSRC.glob("cuda/**/*.cpp")})
     portable = add_objects(graph, toolchain, "portable", sources, ["-O2"], PORTABLE_HEADER)
-    return portable + add_simd_objects(graph, toolchain)
+    return [*portable, add_stamp_object(graph, toolchain), *add_simd_objects(graph, toolchain)]

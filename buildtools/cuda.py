@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from buildtools.cpu import CSRC, PORTABLE_HEADER, Toolchain, add_objects
+from buildtools.cpu import CSRC, PORTABLE_HEADER, Toolchain, add_objects, torch_stamp
 from buildtools.graph import ROOT, Graph, relative
 from buildtools.torch_install import TorchInstall
 
@@ -130,9 +130,11 @@ def add_operator_objects(graph: Graph, toolchain: Toolchain) -> list[Path]:
     return add_objects(graph, toolchain, "portable", sources, ["-O2"], PORTABLE_HEADER)
 
 
-def add_object(graph: Graph, group: str, source: Path, command: Sequence[str]) -> Path:
+def add_object(graph: Graph, group: str, source: Path, command: Sequence[str], needs: Sequence[Path] = ()) -> Path:
     target = graph.directory / group / f"{source.relative_to(ROOT)}.o"
-    return graph.add(target, [source], [*command, "-c", relative(source), "-o", relative(target)], compiles=True)
+    return graph.add(
+        target, [source, *needs], [*command, "-c", relative(source), "-o", relative(target)], compiles=True
+    )
 
 
 def add_cuda_objects(graph: Graph, toolchain: Toolchain, toolkit: Toolkit, *, strict: bool = False) -> list[Path]:
@@ -149,7 +151,9 @@ def add_cuda_objects(graph: Graph, toolchain: Toolchain, toolkit: Toolkit, *, st
     includes = [f"-isystem{folder}" for folder in toolkit.include_folders]
     return [
         *add_operator_objects(graph, toolchain),
-        add_object(graph, "cuda", RUNTIME, toolchain.compile_command(["-O2", *includes])),
+        add_object(
+            graph, "cuda", RUNTIME, toolchain.compile_command(["-O2", *includes]), [torch_stamp(graph, toolchain)]
+        ),
         *(add_object(graph, "cuda-strict" if strict else "cuda", source, nvcc) for source in kernel_sources()),
     ]
 

@@ -21,6 +21,11 @@ rule compile
   description = $out
   depfile = $out.d
   deps = gcc
+rule compile_twice
+  command = $cmd -MMD -MF $out.d || { echo "Trying again with $flag"; $cmd $flag -MMD -MF $out.d; }
+  description = $out
+  depfile = $out.d
+  deps = gcc
 """
 
 
@@ -44,12 +49,23 @@ class Graph:
         self.directory = directory
         self._steps: dict[Path, str] = {}  # by output: two libraries may ask for the same object
 
-    def add(self, output: Path, inputs: Sequence[Path], command: Sequence[str], *, compiles: bool = False) -> Path:
-        """Adds a step. One that `compiles` is also rerun when a header that it read changes."""
-        rule = "compile" if compiles else "run"
+    def add(
+        self,
+        output: Path,
+        inputs: Sequence[Path],
+        command: Sequence[str],
+        *,
+        compiles: bool = False,
+        else_with: str = "",
+    ) -> Path:
+        """Adds a step. One that `compiles` is also rerun when a header that it read changes.
+
+        If the compiler fails, it is run once more with the flag `else_with`, if there is one.
+        """
+        rule = "compile_twice" if else_with else "compile" if compiles else "run"
         self._steps[output] = (
             f"build {_escape(output)}: {rule} {' '.join(map(_escape, inputs))}\n"
-            f"  cmd = {shlex.join(command).replace('$', '$$')}"
+            f"  cmd = {shlex.join(command).replace('$', '$$')}" + (f"\n  flag = {else_with}" if else_with else "")
         )
         return output
 

@@ -30,5 +30,5 @@ def build_library(package: Path = ROOT / "mylib", *, sanitize: bool = False) -> 
     graph.run()
     if package == ROOT / "mylib":  # for CMake; an installed package finds torch beside itself
         write_if_changed(package / "_torch_root.txt", f"{toolchain.torch.root}\n")
-    record = {"torch": toolchain.torch.version, "cuda": cuda.version if cuda else None}
+    record = {"cuda": cuda.version if cuda else None}
     write_if_changed(package / "_build_info.json", json.dumps(record) + "\n")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import mmap
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -25,11 +27,23 @@ def rebuild_command() -> str:
     )
 
 
+def _torch_built_for() -> str:
+    """Read from the file, since loading a library that was built for another torch may crash."""
+    if library_path.stat().st_size:
+        with library_path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if stamp := re.search(rb"mylib was built for torch ([!-~]+)\0", content):
+                return stamp[1].decode()
+    raise ImportError(
+        f"mylib could not load its library: {library_path} does not say which torch it was built for. "
+        f"Run {rebuild_command()}."
+    )
+
+
 def _load() -> dict[str, str | None]:
     record = library_path.with_name("_build_info.json")
     if not (library_path.is_file() and record.is_file()):
         raise ImportError(f"mylib is not built: there is no finished {library_path}. Run {rebuild_command()}.")
-    info = json.loads(record.read_text())
+    info = json.loads(record.read_text()) | {"torch": _torch_built_for()}
     # The CPU and CUDA builds of one torch release share their C++ interface, as far as a CPU-only mylib uses it.
     built, running = (v if info["cuda"] else v.partition("+")[0] for v in (info["torch"], str(torch.__version__)))
     if built != running:

@@ -24,18 +24,19 @@ def import_error(library):
 
 
 @pytest.mark.parametrize(
-    ("built_for", "content", "cause"),
+    ("content", "cause"),
     [
-        (None, None, "is not built"),
-        ("2.3.0", b"", "was built for torch 2.3.0"),
-        (str(torch.__version__), b"not a library", "could not load"),
+        (None, "is not built"),
+        (b"", "does not say which torch"),
+        (b"mylib was built for torch 2.3.0\0", "was built for torch 2.3.0"),
+        (f"mylib was built for torch {torch.__version__}\0".encode(), "could not load"),
     ],
 )
-def test_an_unusable_library_names_the_cause_and_the_cure(tmp_path, built_for, content, cause):
+def test_an_unusable_library_names_the_cause_and_the_cure(tmp_path, content, cause):
     library = tmp_path / library_path.name
-    if built_for:
+    if content is not None:
         library.write_bytes(content)
-        (tmp_path / "_build_info.json").write_text(json.dumps({"torch": built_for, "cuda": None}))
+        (tmp_path / "_build_info.json").write_text(json.dumps({"torch": str(torch.__version__), "cuda": None}))
     message = import_error(library)
     assert message.startswith("ImportError") and cause in message and "python -m buildtools" in message
 

@@ -1,10 +1,13 @@
-// The one file that touches torch's autograd internals.
+// The one file that touches torch's autograd internals. If those of compiled autograd have changed, the build defines
+// MYLIB_WITHOUT_COMPILED_AUTOGRAD, and torch then reports that it cannot compile this node.
 #include "autograd/node.h"
 
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
+#ifndef MYLIB_WITHOUT_COMPILED_AUTOGRAD
 #include <torch/csrc/dynamo/compiled_autograd.h>
+#endif
 
 #include <algorithm>
 #include <mutex>
@@ -13,8 +16,10 @@
 namespace mylib::autograd {
 namespace {
 
-namespace ca = torch::dynamo::autograd;
 namespace ta = torch::autograd;
+#ifndef MYLIB_WITHOUT_COMPILED_AUTOGRAD
+namespace ca = torch::dynamo::autograd;
+#endif
 
 class OperatorNode final : public ta::Node {
  public:
@@ -39,6 +44,7 @@ class OperatorNode final : public ta::Node {
     for (ta::SavedVariable& tensor : tensors_) tensor.reset_data();
   }
 
+#ifndef MYLIB_WITHOUT_COMPILED_AUTOGRAD
   // The key of compiled autograd's cache.
   void compiled_args(ca::CompiledNodeArgs& args) const override {
     args.collect(name());
@@ -74,6 +80,7 @@ class OperatorNode final : public ta::Node {
     swap.after(sizes_);
     return result;
   }
+#endif
 
  private:
   Tensors apply(Tensors&& grads) override {

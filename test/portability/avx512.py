@@ -33,7 +33,7 @@ def build(sanitize: bool) -> Path:
     # The library must call its own get_cpu_capability, though torch's is loaded first.
     graph.add(library, objects, toolchain.link_command(library, objects, ["-Wl,-Bsymbolic-functions"]))
     graph.run()
-    record = {"torch": toolchain.torch.version, "cuda": None}
+    record = {"cuda": None}
     write_if_changed(graph.directory / "_build_info.json", json.dumps(record) + "\n")
     return library
 

@@ -24,7 +24,7 @@ INSTRUMENTATION = ["-fsanitize=thread,alignment,bounds", "--param=tsan-instrumen
 def add_library(graph, toolchain, folder, objects, flags, cuda_version, needs=()):
     library = OUTPUT / folder / "libmylib.so"
     objects = [*objects, *add_cpu_objects(graph, toolchain)]
-    record = {"torch": toolchain.torch.version, "cuda": cuda_version}
+    record = {"cuda": cuda_version}
     write_if_changed(library.with_name("_build_info.json"), json.dumps(record) + "\n")
     return graph.add(library, [*objects, *needs], toolchain.link_command(library, objects, ["-Wl,-z,defs", *flags]))
 
