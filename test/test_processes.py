@@ -49,6 +49,13 @@ def test_forked_dataloader_workers_call_every_operator():
 
 
 @pytest.mark.subprocess
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_forked_pool_does_not_wait_for_its_parents_threads(when):
+    command = [sys.executable, PROJECT_ROOT / "test/support/forked_pool.py", when]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(PROJECT_ROOT)}, check=True)
+
+
+@pytest.mark.subprocess
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no torch.distributed")
 def test_distributed_training_where_one_process_has_no_boxes(tmp_path):
     with ThreadPoolExecutor(2) as pool:

@@ -1,10 +1,70 @@
+// A forked child inherits GNU OpenMP's pool without its threads, and would wait for them forever. So the pool is ended
+// just before each fork, and parent and child each start a new one when they need it, for torch's kernels as well.
+// A child that loads this library only after the fork is too late for that, and keeps clear of the pool instead.
 #include "cpu/base/parallel.h"
 
 #include <ATen/Parallel.h>
 
 #include <algorithm>
+#include <exception>
+
+#ifdef __linux__
+#include <omp.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <sstream>
+#include <string>
+#endif
 
 namespace mylib::cpu {
+namespace {
+
+#ifdef __linux__
+// Fields of /proc/<pid>/stat as `man proc` numbers them, and the kernel's PF_FORKNOEXEC.
+constexpr int kFlagsField = 9, kThreadsField = 20;
+constexpr int64_t kForkedWithoutExec = 0x40;
+
+int64_t process_status(pid_t process, int field) {
+  std::string line, skipped;
+  std::getline(std::ifstream("/proc/" + std::to_string(process) + "/stat"), line);
+  std::istringstream fields(line.substr(line.rfind(')') + 1));  // field 2, the name, may hold spaces
+  for (int i = 3; i < field; ++i) fields >> skipped;
+  int64_t value = 0;
+  fields >> value;
+  return value;
+}
+
+const bool loaded_after_fork = process_status(getpid(), kFlagsField) & kForkedWithoutExec;
+bool pool_may_be_dead = loaded_after_fork && process_status(getppid(), kThreadsField) > 1;
+
+void before_fork() {
+  if (!loaded_after_fork) omp_pause_resource_all(omp_pause_soft);  // it would wait for a dead pool too
+}
+
+void in_forked_child() {
+  pool_may_be_dead = loaded_after_fork;
+}
+
+[[maybe_unused]] const int fork_handlers = pthread_atfork(before_fork, nullptr, in_forked_child);
+#else
+constexpr bool pool_may_be_dead = false;  // LLVM's OpenMP looks after its own pool
+#endif
+
+// A nested region starts threads of its own, and leaves the pool alone.
+void outside_the_pool(c10::function_ref<void()> run_region) {
+  std::exception_ptr error;
+#pragma omp parallel num_threads(1)
+  try {
+    run_region();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace
 
 int64_t thread_count() {
   return at::in_parallel_region() ? 1 : at::get_num_threads();
@@ -14,7 +74,10 @@ void parallel_workers(int64_t task_count, c10::function_ref<void(TaskQueue&)> wo
   if (task_count <= 0) return;
   TaskQueue tasks(task_count);
   if (!threaded || task_count == 1) return worker(tasks);
-  at::parallel_for(0, std::min(task_count, thread_count()), 1, [&](int64_t, int64_t) { worker(tasks); });
+  const auto run_region = [&] {
+    at::parallel_for(0, std::min(task_count, thread_count()), 1, [&](int64_t, int64_t) { worker(tasks); });
+  };
+  pool_may_be_dead ? outside_the_pool(run_region) : run_region();
 }
 
 void parallel_tasks(int64_t task_count, c10::function_ref<void(int64_t)> run_task, bool threaded) {
