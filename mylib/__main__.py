@@ -9,6 +9,7 @@ import torch
 
 import mylib
 from mylib._library import build_info, library_path
+from mylib._torch import all_operator_names, has_kernel
 
 _KEYS = (
     "CPU",
@@ -36,15 +37,12 @@ def _cuda_status() -> str:
 
 
 def _keys(name: str) -> str:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     # In a build without CUDA, that key holds only the message that says how to rebuild.
     return " ".join(key for key in _KEYS if has_kernel(f"mylib::{name}", key) and (key != "CUDA" or build_info["cuda"]))
 
 
 def _operator_rows() -> list[tuple[str, str, str]]:
-    names = {
-        name.removeprefix("mylib::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("mylib::")
-    }
+    names = {name.removeprefix("mylib::") for name in all_operator_names() if name.startswith("mylib::")}
     rows = []
     for name in sorted(name for name in names if not name.startswith("_")):
         # A family may share one backward, named after the first word.

@@ -1,15 +1,15 @@
 """A program's forward and backward pass as one graph."""
 
 import collections
-import contextlib
 import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
+from .._torch import rename
 from ._drawing import draw
 from ._inference import FreeDimension, fake_data
 from ._tracing import TRACE_LOCK, FakeWorld, NoRedraws, autocast_state, first_line, without_autocast
@@ -136,7 +136,7 @@ class BackwardGraph:
             gradient_names.extend(reached)
             return [loss, *reached.values()]
 
-        with TRACE_LOCK, _one_convolution_backend(), keeping_no_fakes(self._forward):
+        with TRACE_LOCK, keeping_no_fakes(self._forward):
             module = world.trace(forward_and_backward, [*fake_state, *data])
         _name_inputs(module, [*names, *self.__signature__.parameters])
         symbols: list[Any] = list(self._free_sizes(data).values())
@@ -151,22 +151,9 @@ def _redeclared(forward: fx.GraphModule, declared: Sequence[Any], *rest: Any) ->
     return BackwardGraph(forward, list(graph.nodes), *rest)
 
 
-@contextlib.contextmanager
-def _one_convolution_backend() -> Iterator[None]:
-    """Choosing a backend by size would tie the graph to large batches, though it only names `convolution`."""
-    enabled = torch._C._get_mkldnn_enabled(), torch._C._get_nnpack_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    torch._C._set_nnpack_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_mkldnn_enabled(enabled[0])
-        torch._C._set_nnpack_enabled(enabled[1])
-
-
 def _name_inputs(module: fx.GraphModule, names: Sequence[str]) -> None:
     for node, name in zip(module.graph.find_nodes(op="placeholder"), names, strict=True):
-        node._rename(name.replace(".", "_"))
+        rename(node, name.replace(".", "_"))
         node.target = node.name
     module.recompile()
 

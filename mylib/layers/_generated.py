@@ -6,22 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from .. import ops
+from .._torch import all_operator_names, schema_of, tree_leaves
 from ._helper import LayerHelper
 from ._variable import Variable
 
 
 def public_operators() -> set[str]:
-    qualified = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    qualified = (name.partition("::") for name in all_operator_names())
     return {name for namespace, _, name in qualified if namespace == "mylib" and name[0] != "_" and "." not in name}
 
 
 @functools.cache
 def generate_layer(operator_name: str) -> Callable[..., Any]:
     operator = getattr(torch.ops.mylib, operator_name)
-    schema = operator.default._schema
+    schema = schema_of(operator.default)
     # The Python function also takes lists of boxes, names its results and exports to ONNX.
     function = getattr(ops, operator_name, None)
 

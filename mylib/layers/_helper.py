@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves
 
+from .._torch import tree_leaves
 from ._program import active_recorder
 from ._variable import Variable, describe
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves
 
+from .._torch import tree_leaves, version_of
 from ._tracing import FakeWorld
 from ._weights import call_with, keeping_no_fakes, weights_of
 
@@ -110,7 +110,7 @@ class Inference:
             return self._world.like(self._attributes[str(node.target)])
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        versions = [tensor._version for tensor in tensors]
+        versions = [version_of(tensor) for tensor in tensors]
         token = SHAPES_ONLY.set(True)
         try:
             with self._world.active(), torch.no_grad():
@@ -122,6 +122,6 @@ class Inference:
                     value = node.target(*args, **kwargs)
         finally:
             SHAPES_ONLY.reset(token)
-        if versions != [tensor._version for tensor in tensors]:
+        if versions != [version_of(tensor) for tensor in tensors]:
             raise ValueError("a variable cannot be changed in place; use the form that returns a new one")
         return value

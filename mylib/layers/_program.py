@@ -4,10 +4,9 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
-import torch
 from torch import fx, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
+from .._torch import buffer_table, has_compatible_shallow_copy_type, tree_leaves, tree_map
 from ._backward import BackwardGraph
 from ._tracing import ancestors, subgraph
 from ._variable import Recorder, Variable, describe
@@ -30,13 +29,13 @@ def active_recorder(layer: str) -> Recorder:
 class _ProgramModule(fx.GraphModule):
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """``to()`` converts parameters in place but replaces buffers, which the program's other modules share."""
-        shared = dict(self._buffers)
+        shared = dict(buffer_table(self))
         super()._apply(fn, recurse)
         for name, old in shared.items():
-            new = self._buffers[name]
-            if old is not None and new is not None and torch._has_compatible_shallow_copy_type(old, new):
+            new = buffer_table(self)[name]
+            if old is not None and new is not None and has_compatible_shallow_copy_type(old, new):
                 old.data = new
-                self._buffers[name] = old
+                buffer_table(self)[name] = old
         return self
 
 

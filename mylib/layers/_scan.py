@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from .._torch import AutoDispatchBelowADInplaceOrView, is_batched_tensor, is_legacy_batched_tensor
 from ._eager_tuning import Product
 from ._step_graphs import StepGraphs
 from ._step_trace import tensors_in
@@ -44,7 +45,7 @@ class _RandomState:
 @contextlib.contextmanager
 def _running(graphs: StepGraphs, arguments: Sequence[Tensor]) -> Iterator[None]:
     """Spares each operator of an uncompiled graph its way through autograd and the tracking of views."""
-    untracked = contextlib.nullcontext if graphs.compile else torch._C._AutoDispatchBelowADInplaceOrView
+    untracked = contextlib.nullcontext if graphs.compile else AutoDispatchBelowADInplaceOrView
     with without_autocast(arguments), untracked():
         yield
 
@@ -167,8 +168,7 @@ def _backward(ctx: Any, arguments: Sequence[Tensor], tape: list[Any], cotangents
 
 def _is_batched(cotangent: Tensor | None) -> bool:
     """As in a vectorised Jacobian, whose gradients cannot be summed in place."""
-    tests = torch._C._functorch.is_legacy_batchedtensor, torch._C._functorch.is_batchedtensor
-    return cotangent is not None and any(test(cotangent) for test in tests)
+    return cotangent is not None and (is_legacy_batched_tensor(cotangent) or is_batched_tensor(cotangent))
 
 
 def _backward_by_autograd(

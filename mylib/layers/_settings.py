@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._torch import MODULE_HOOKS, RNN_WEIGHT_CACHES
+
 Place = tuple[str, str]  # the path of a submodule, and the name of its attribute
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_BOOKKEEPING = frozenset({*vars(nn.Module()), "_graphs", "_counters"} - {"training", *_HOOKS})
+_BOOKKEEPING = frozenset({*vars(nn.Module()), *RNN_WEIGHT_CACHES, "_graphs", "_counters"} - {"training", *MODULE_HOOKS})
 
 # This runs on every call, so it does not go through a whole vocabulary or all that an object refers to.
 _DEPTH, _ITEMS = 3, 256
@@ -22,7 +23,7 @@ def settings_of(step: nn.Module, ignored: set[Place]) -> frozenset[tuple[Place, 
     for path, module in step.named_modules():
         settings.append(((path, ""), module))
         for name, value in vars(module).items():
-            if name in _BOOKKEEPING or (name in _HOOKS and not value) or (path, name) in ignored:
+            if name in _BOOKKEEPING or (name in MODULE_HOOKS and not value) or (path, name) in ignored:
                 continue
             if not isinstance(value, Tensor):  # a tensor is an argument of the trace
                 settings.append(((path, name), _frozen(value, _DEPTH)))

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
+from .. import _torch
+from .._torch import tree_leaves
 from ._eager_tuning import same_layout, tune
 from ._step_trace import StepCall, StepTrace
 from ._tracing import ancestors, aten, dense_strides, is_random, subgraph
@@ -29,7 +30,7 @@ class StepGraphs:
         self.output = trace.output
         self.output_count = len(trace.results) - call.state_spec.num_leaves
         self._module, graph = trace.module, trace.module.graph
-        inputs, outputs = graph.find_nodes(op="placeholder"), pytree.tree_leaves(graph.output_node().args)
+        inputs, outputs = graph.find_nodes(op="placeholder"), tree_leaves(graph.output_node().args)
         count = len(trace.results)
         arguments, self._cotangents = inputs[: len(inputs) - count], inputs[len(inputs) - count :]
         results, self._gradients = outputs[:count], outputs[count:]
@@ -123,11 +124,9 @@ class StepGraphs:
 
 
 def _inductor(module: fx.GraphModule, options: dict[str, Any], arguments: Sequence[Tensor]) -> Graph:
-    import torch._inductor  # takes seconds
-
     # Each example gets memory of its own: two arguments that are one tensor now need not be at the next step.
     examples = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in arguments]
-    return torch._inductor.compile(module, examples, options)  # type: ignore[arg-type]
+    return _torch.inductor_compile(module, examples, options)
 
 
 class _CompiledOnFirstCall:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
+from .._torch import TreeSpec, tree_leaves, tree_unflatten
 from ._tracing import FakeWorld, NoRedraws, aten, first_line, without_autocast
 from ._weights import call_with, keeping_no_fakes
 
@@ -26,8 +26,8 @@ class StepCall:
 
     step: nn.Module
     weight_names: list[str]
-    input_spec: pytree.TreeSpec
-    state_spec: pytree.TreeSpec
+    input_spec: TreeSpec
+    state_spec: TreeSpec
 
     def split(self, flat: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         weights_end = len(self.weight_names)
@@ -35,13 +35,13 @@ class StepCall:
         return flat[:weights_end], flat[weights_end:inputs_end], flat[inputs_end:]
 
     def __call__(self, weights: dict[str, Tensor], x: Sequence[Tensor], state: Sequence[Tensor]) -> tuple[Any, Any]:
-        arguments = pytree.tree_unflatten(x, self.input_spec), pytree.tree_unflatten(state, self.state_spec)
+        arguments = tree_unflatten(x, self.input_spec), tree_unflatten(state, self.state_spec)
         y, new_state = check_result(call_with(self.step, weights, arguments), arguments[1])
-        return y, pytree.tree_leaves(new_state)
+        return y, tree_leaves(new_state)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if leaf is not None]
+    return [leaf for leaf in tree_leaves(tree) if leaf is not None]
 
 
 def check_result(result: Any, state: Any) -> tuple[Any, Any]:
@@ -51,7 +51,7 @@ def check_result(result: Any, state: Any) -> tuple[Any, Any]:
         )
         raise StepError(f"Recurrent: the step must return a pair (output, state), got {got}")
     new_state = _ordered_as(result[1], state)
-    before, after = pytree.tree_leaves(state), pytree.tree_leaves(new_state)
+    before, after = tree_leaves(state), tree_leaves(new_state)
     for leaf in tensors_in(result[0]) + after:
         if not isinstance(leaf, Tensor):
             raise StepError(f"Recurrent: the step must return tensors or tuples of them, got {type(leaf).__name__}")

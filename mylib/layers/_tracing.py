@@ -8,11 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.overrides import TorchFunctionMode
+
+from .. import _torch
+from .._torch import (
+    DimDynamic,
+    FakeTensorMode,
+    ShapeEnv,
+    TorchDispatchMode,
+    disable_current_modes,
+    enable_python_dispatcher,
+    guard_or_false,
+    make_fx,
+    schema_of,
+    tree_leaves,
+    unsafe_view,
+)
 
 aten = torch.ops.aten
 
@@ -20,18 +31,42 @@ aten = torch.ops.aten
 TRACE_LOCK = threading.RLock()
 
 
+class _AnyConvolutionBackend(FakeTensorMode):
+    """Choosing a backend by size would tie a graph to large batches, though the graph only names `convolution`."""
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (aten.convolution.default, aten.convolution_backward.default):
+            return super().dispatch(func, types, args, kwargs)
+        with self.shape_env.suppress_guards():
+            result = super().dispatch(func, types, args, kwargs)
+        if func is aten.convolution.default:  # the conditions that hold for any backend
+            input, weight, *_, transposed, _, groups = args
+            channels = weight.shape[0] if transposed else weight.shape[1] * groups
+            if guard_or_false(input.shape[1] != channels) or any(guard_or_false(n < 1) for n in result.shape[2:]):
+                raise ValueError(f"a convolution with weights {[*weight.shape]} cannot take {[*input.shape]}")
+        return result
+
+
+class _DifferentiableLSTM(TorchFunctionMode):
+    """If its input needs no gradient, torch traces an LSTM as oneDNN's inference kernel, even when its weights do."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trains = func is torch.lstm and any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(args))
+        if trains and not args[0].requires_grad:
+            args = (args[0].detach().requires_grad_(), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
 class FakeWorld:
     """Tensors without data, whose sizes may be symbols."""
 
     def __init__(self) -> None:
         self.shape_env = ShapeEnv()
-        self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
+        self.mode = _AnyConvolutionBackend(shape_env=self.shape_env, allow_non_fake_inputs=True)
 
     def free_size(self, name: str, example: int) -> torch.SymInt | int:
         """A symbol that takes the branches which ``example`` takes; torch keeps 0 and 1 as plain numbers."""
-        from torch._dynamo.source import LocalSource  # takes a second to import
-
-        source = LocalSource(name)
+        source = _torch.LocalSource(name)
         symbol = self.shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
         return self.shape_env.create_symintnode(symbol, hint=example, source=source)
 
@@ -53,12 +88,13 @@ class FakeWorld:
         log = logging.getLogger(FakeTensorMode.__module__)  # logs a traceback for each error that it also raises
         with (
             TRACE_LOCK,
-            _disable_current_modes(),
+            disable_current_modes(),
             torch.inference_mode(False),
             torch.enable_grad(),
             _without_nan_checks(),
             torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor),
             enable_python_dispatcher(),
+            _DifferentiableLSTM(),
             self.mode,
         ):
             log.addFilter(silence)
@@ -72,7 +108,7 @@ class FakeWorld:
         self.shape_env.pending_fresh_unbacked_symbols.clear()  # data-dependent sizes of earlier, untraced runs
         with self.active():
             module = make_fx(lambda *tensors: list(function(*tensors)))(*inputs)
-            if any(_schema_of(node) and _schema_of(node).is_mutable for node in module.graph.nodes):
+            if any(map(_mutates, module.graph.nodes)):
                 mutating = module
                 with torch.no_grad(), without_autocast(inputs):
                     functional = torch.func.functionalize(lambda *tensors: mutating(*tensors))
@@ -81,7 +117,7 @@ class FakeWorld:
             if node.target in (aten.detach.default, aten.alias.default):
                 node.replace_all_uses_with(node.args[0])
                 module.graph.erase_node(node)
-            elif node.target in (aten.view.default, aten._unsafe_view.default):
+            elif node.target in (aten.view.default, unsafe_view):
                 node.target = aten.reshape.default  # real strides may differ from the traced ones
         # Unused random draws stay, so that later ones get the numbers that they get in eager mode.
         module.graph.eliminate_dead_code(lambda node: is_random(node) or node.is_impure())
@@ -104,8 +140,9 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...] | None:
     return None if copy.is_contiguous() else copy.stride()
 
 
-def _schema_of(node: fx.Node) -> Any:
-    return getattr(node.target, "_schema", None)
+def _mutates(node: fx.Node) -> bool:
+    schema = schema_of(node.target)
+    return schema is not None and schema.is_mutable
 
 
 def is_random(node: fx.Node) -> bool:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._pytree import tree_leaves
 
+from .._torch import tree_leaves
 from ._inference import Inference, fixed_size
 from ._tracing import first_line
 

@@ -5,13 +5,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
+
+from .._torch import RNN_WEIGHT_CACHES, FakeTensor, buffer_table, parameter_table, submodule_table
+
+
+def _tensor_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return parameter_table(module), buffer_table(module), vars(module)
 
 
 def _slots(module: nn.Module) -> Iterator[tuple[str, Any, str, Tensor]]:
     """Each place that holds a tensor: its dotted name, its dict, its key there, and the tensor."""
     for path, part in module.named_modules():
-        for table in (part._parameters, part._buffers, vars(part)):
+        for table in _tensor_tables(part):
             for key, value in table.items():
                 if isinstance(value, Tensor):
                     yield f"{path}.{key}" if path else key, table, key, value
@@ -33,6 +38,11 @@ def call_with(module: nn.Module, weights: dict[str, Tensor], args: Sequence[Any]
     slots = list(_slots(module))
     names = {id(tensor): name for name, _, _, tensor in slots if name in weights}
     swaps = [(table, key, own, weights[names[id(own)]]) for _, table, key, own in slots if id(own) in names]
+    caches = [
+        (part, {name: vars(part)[name] for name in RNN_WEIGHT_CACHES})
+        for part in module.modules()
+        if isinstance(part, nn.RNNBase)
+    ]
     for table, key, _, stand_in in swaps:
         table[key] = stand_in
     try:
@@ -42,13 +52,15 @@ def call_with(module: nn.Module, weights: dict[str, Tensor], args: Sequence[Any]
             if table[key] is not stand_in:
                 weights[names[id(own)]] = table[key]
             table[key] = own
+        for part, cached in caches:
+            vars(part).update(cached)
 
 
 @contextlib.contextmanager
 def keeping_no_fakes(module: nn.Module) -> Iterator[list[str]]:
     """If the module stores fake tensors, as a cache would, puts it back as it was and lists their names."""
     parts = list(module.modules())
-    tables = [table for part in parts for table in (vars(part), part._parameters, part._buffers, part._modules)]
+    tables = [table for part in parts for table in (*_tensor_tables(part), submodule_table(part))]
     before: list[Any] = [dict(table) for table in tables]
     held = weights_of(module)
     kept: list[str] = []

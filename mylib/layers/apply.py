@@ -3,8 +3,8 @@
 from typing import Any
 
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from .._torch import tree_leaves
 from ._helper import LayerHelper
 from ._variable import Variable
 

@@ -6,9 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils import _pytree as pytree
 
+from .. import _torch
+from .._torch import (
+    are_transforms_active,
+    constant_under_compile,
+    get_proxy_mode,
+    is_forward_mode_on,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    tree_unflatten,
+)
 from ._helper import LayerHelper
 from ._inference import SHAPES_ONLY, fixed_size
 from ._scan import Scan
@@ -58,7 +68,7 @@ class Recurrent(nn.Module):
                 _check_arguments(sequence, state)
                 return self._unrolled(sequence, state)
             return torch.compiler.disable(self._run)(sequence, state)
-        proxy = next((leaf for leaf in pytree.tree_leaves((sequence, state)) if isinstance(leaf, fx.Proxy)), None)
+        proxy = next((leaf for leaf in tree_leaves((sequence, state)) if isinstance(leaf, fx.Proxy)), None)
         if isinstance(proxy, Variable):
             return _declare(self, sequence, state, None)
         if proxy is not None:
@@ -82,13 +92,13 @@ class Recurrent(nn.Module):
 
     def _shapes(self, sequence: Any, state: Any) -> tuple[Any, Any]:
         """Results of the right shapes from one step on zeros."""
-        length = pytree.tree_leaves(sequence)[0].shape[0]
-        y, state = check_result(self.step(pytree.tree_map(lambda s: s.new_zeros(s.shape[1:]), sequence), state), state)
-        return pytree.tree_map_only(Tensor, lambda t: t.expand(length, *t.shape).contiguous(), y), state
+        length = tree_leaves(sequence)[0].shape[0]
+        y, state = check_result(self.step(tree_map(lambda s: s.new_zeros(s.shape[1:]), sequence), state), state)
+        return tree_map_only(Tensor, lambda t: t.expand(length, *t.shape).contiguous(), y), state
 
     def _unrolled(self, sequence: Any, state: Any) -> tuple[Any, Any]:
         """The Python loop, for tracers and transforms that must see every operator."""
-        sequences, spec = pytree.tree_flatten(sequence)
+        sequences, spec = tree_flatten(sequence)
         length = sequences[0].shape[0]
         if (
             not torch.compiler.is_dynamo_compiling()
@@ -101,22 +111,22 @@ class Recurrent(nn.Module):
         steps = list(zip(*[s.unbind() for s in sequences], strict=True))
         outputs = []
         for x in steps[::-1] if self.reverse else steps:
-            y, state = check_result(self.step(pytree.tree_unflatten(list(x), spec), state), state)
+            y, state = check_result(self.step(tree_unflatten(list(x), spec), state), state)
             outputs.append(y)
         outputs = outputs[::-1] if self.reverse else outputs
-        return pytree.tree_map(lambda *ys: None if ys[0] is None else torch.stack(ys), *outputs), state
+        return tree_map(lambda *ys: None if ys[0] is None else torch.stack(ys), *outputs), state
 
     def _scanned(self, sequence: Any, state: Any) -> tuple[Any, Any]:
         try:
             return self._replayed(sequence, state)
         except StepKeepsTensor:
-            if not len(pytree.tree_leaves(sequence)[0]):
+            if not len(tree_leaves(sequence)[0]):
                 return self._unrolled(sequence, state)
         # A step that sets itself up on its first call, with lazy parameters or a cached grid, needs real data for that.
         return self._first_step_apart(self._unrolled, sequence, state)
 
     def _replayed(self, sequence: Any, state: Any) -> tuple[Any, Any]:
-        (sequences, input_spec), (states, state_spec) = pytree.tree_flatten(sequence), pytree.tree_flatten(state)
+        (sequences, input_spec), (states, state_spec) = tree_flatten(sequence), tree_flatten(state)
         length = len(sequences[0])
         with TRACE_LOCK:
             weights = weights_of(self.step)
@@ -135,15 +145,15 @@ class Recurrent(nn.Module):
         keep = "nothing" if not any(needs_grad) else "states" if self.recompute else "all"
         results = Scan.apply(graphs, self.reverse, keep, *arguments)
         stacked = iter(results)
-        outputs = pytree.tree_map_only(Tensor, lambda _: next(stacked), graphs.output)
-        return outputs, pytree.tree_unflatten(list(stacked), state_spec) if length else state
+        outputs = tree_map_only(Tensor, lambda _: next(stacked), graphs.output)
+        return outputs, tree_unflatten(list(stacked), state_spec) if length else state
 
     def _first_step_apart(self, run_first: Callable[..., Any], sequence: Any, state: Any) -> tuple[Any, Any]:
         head, tail = (slice(-1, None), slice(-1)) if self.reverse else (slice(1), slice(1, None))
-        first, state = run_first(pytree.tree_map(lambda s: s[head], sequence), state)
-        rest, state = self._replayed(pytree.tree_map(lambda s: s[tail], sequence), state)
+        first, state = run_first(tree_map(lambda s: s[head], sequence), state)
+        rest, state = self._replayed(tree_map(lambda s: s[tail], sequence), state)
         parts = (rest, first) if self.reverse else (first, rest)
-        return pytree.tree_map(lambda *ys: None if ys[0] is None else torch.cat(ys), *parts), state
+        return tree_map(lambda *ys: None if ys[0] is None else torch.cat(ys), *parts), state
 
     def _graphs_for(self, call: StepCall, arguments: Sequence[Tensor], needs_grad: Sequence[bool]) -> StepGraphs:
         types = [(tensor.shape, dense_strides(tensor), tensor.dtype, tensor.device) for tensor in arguments]
@@ -189,13 +199,13 @@ def recurrent(
 
 
 def _declare(layer: Recurrent, sequence: Any, state: Any, name: str | None) -> tuple[Any, Any]:
-    variables = [leaf for leaf in pytree.tree_leaves((sequence, state)) if not isinstance(leaf, Tensor)]
+    variables = [leaf for leaf in tree_leaves((sequence, state)) if not isinstance(leaf, Tensor)]
     with LayerHelper("recurrent", variables, name=name) as helper:
         return helper.finish(helper.call_module(layer, sequence, state))
 
 
 def _check_arguments(sequence: Any, state: Any) -> list[Tensor]:
-    sequences, states = pytree.tree_leaves(sequence), pytree.tree_leaves(state)
+    sequences, states = tree_leaves(sequence), tree_leaves(state)
     for argument, leaves in (("sequence", sequences), ("state", states)):
         for leaf in leaves:
             if not isinstance(leaf, Tensor):
@@ -208,15 +218,10 @@ def _check_arguments(sequence: Any, state: Any) -> list[Tensor]:
     return sequences + states
 
 
+@constant_under_compile
 def _graph_may_break() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    translator = InstructionTranslator.current_tx()
+    translator = _torch.InstructionTranslator.current_tx()
     return not (translator.one_graph or translator.export or getattr(translator, "error_on_graph_break", False))
-
-
-# What torch.compiler.assume_constant_result does, without importing Dynamo along with mylib.
-_graph_may_break._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _is_transformed(tensors: Sequence[Tensor]) -> bool:
@@ -224,6 +229,6 @@ def _is_transformed(tensors: Sequence[Tensor]) -> bool:
         any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors)
         or get_proxy_mode() is not None
         or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
+        or are_transforms_active()
+        or is_forward_mode_on()
     )

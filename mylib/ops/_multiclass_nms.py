@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import _register_namedtuple
 
+from mylib._torch import has, register_namedtuple
 from mylib.ops._batching import map_by_folding, register_vmap
 
 __all__ = ["Detections", "multiclass_nms"]
@@ -22,7 +22,8 @@ class Detections(NamedTuple):
 
 
 # A model that returns it can then be saved by `torch.export`, and a saved result read by `torch.load`.
-_register_namedtuple(Detections, serialized_type_name="mylib.ops.Detections")
+if has("register_namedtuple"):
+    register_namedtuple(Detections, serialized_type_name="mylib.ops.Detections")
 torch.serialization.add_safe_globals([Detections])
 
 

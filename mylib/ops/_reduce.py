@@ -9,8 +9,8 @@ from typing import Any, Optional, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.jit.annotations import BroadcastingList1
 
+from mylib._torch import BroadcastingList1
 from mylib.ops._batching import batch_first, map_by_loop
 
 __all__ = ["ReduceMax", "ReduceMin", "reduce_max", "reduce_min"]
@@ -40,7 +40,6 @@ def _plain(dim: Any) -> Any:
 
 
 # Only as Optional[BroadcastingList1[int]] does TorchScript take an int, a tuple or a list for `dim`.
-# mypy: disable-error-code="valid-type"
 # ruff: noqa: UP045
 @_accept_numpy_names
 def reduce_min(input: Tensor, dim: Optional[BroadcastingList1[int]] = None, keepdim: bool = False) -> Tensor:

@@ -1,28 +1,28 @@
 """What the RoI operators share in Python: their argument forms, their modules' base and their vmap rules."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.utils import _pair
 
+from mylib._torch import BroadcastingList2
 from mylib.ops._batching import map_by_loop
-
-if TYPE_CHECKING:
-    _Item = TypeVar("_Item")
-    BroadcastingList2: TypeAlias = _Item | Sequence[_Item]
-else:
-    BroadcastingList2 = torch.jit.annotations.BroadcastingList2  # one value or a pair; TorchScript knows it by name
 
 Boxes = Tensor | list[Tensor]
 
 
 def size_pair(size: BroadcastingList2[int]) -> list[int]:
-    if torch.jit.is_tracing():  # sizes are tensors there, which a list of ints cannot hold
-        return [int(side) for side in _pair(size)]
-    return _pair(size)
+    if not torch.jit.is_scripting():
+        return _as_pair(size)
+    else:  # noqa: RET505  (TorchScript compiles only this branch, where one int has become two already)
+        return size  # type: ignore[return-value]
+
+
+def _as_pair(size: Any) -> Any:
+    is_one = not isinstance(size, Iterable) or getattr(size, "ndim", 1) == 0  # a traced size is a tensor
+    return (size, size) if is_one else tuple(size)
 
 
 def box_table(op: str, boxes: Boxes, like: Tensor, coordinates: int = 4) -> Tensor:

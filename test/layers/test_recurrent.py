@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
+from mylib import _torch
 from mylib import layers as L
 
 
@@ -333,8 +334,8 @@ def test_autocast_may_change_the_dtype_of_the_state(reverse):
 
 @pytest.mark.inductor
 def test_compiled_steps_are_compiled_once_each(monkeypatch):
-    compiled, inductor = [], torch._inductor.compile
-    monkeypatch.setattr(torch._inductor, "compile", lambda *args: compiled.append(args) or inductor(*args))
+    compiled, inductor = [], _torch.inductor_compile
+    monkeypatch.setattr(_torch, "inductor_compile", lambda *args: compiled.append(args) or inductor(*args))
     layer = L.Recurrent(GRU(dropout=0.3), compile=True)
     for length, layer.recompute in [(3, False), (1, False), (8, True)]:
         assert_equals_loop(layer, *gru_inputs(length))
