@@ -1,5 +1,6 @@
 // A team of adjacent threads takes a sample, and each takes packs of its channels, so that a team reads and writes
 // whole cache lines. Neighbouring teams take neighbouring pixels, whose offsets and corners lie close together.
+#include "common/bilinear.h"
 #include "cuda/base/collective.cuh"
 #include "cuda/base/launch.cuh"
 #include "cuda/base/numeric.cuh"
@@ -8,8 +9,8 @@
 namespace mylib::cuda {
 namespace {
 
-using deform::Corners;
-using deform::Use;
+using bilinear::Corners;
+using bilinear::Use;
 
 constexpr int kThreads = 256;
 
@@ -66,18 +67,18 @@ __device__ Footprint<A> footprint_of(const DeformSamples& all, const Sample& sam
   const A at_y = A(rows.origin(out_y) + tap_y * rows.dilation) + sample.read<A>(all.offset, 2 * int64_t{sample.plane});
   const A at_x =
       A(columns.origin(out_x) + tap_x * columns.dilation) + sample.read<A>(all.offset, 2 * int64_t{sample.plane} + 1);
-  const auto y = deform::locate<use>(at_y, A(rows.input)), x = deform::locate<use>(at_x, A(columns.input));
+  const auto y = bilinear::locate<use>(at_y, A(rows.input)), x = bilinear::locate<use>(at_x, A(columns.input));
 
   Footprint<A> result;
   result.down = y.fraction;
   result.right = x.fraction;
   result.scale = all.mask.data ? sample.read<A>(all.mask, sample.plane) : A(1);
-  result.weights = deform::bilinear_weights(y.fraction, x.fraction, result.scale);
+  result.weights = bilinear::weights(y.fraction, x.fraction, result.scale);
   result.has_value = at_y != A(-1) && at_x != A(-1);
 #pragma unroll
   for (int corner = 0; corner < 4; ++corner) {
     const int row = static_cast<int>(y.low) + corner / 2, column = static_cast<int>(x.low) + corner % 2;
-    const bool inside = row >= 0 && row < rows.input && column >= 0 && column < columns.input;
+    const bool inside = bilinear::has_pixel(row, column, rows.input, columns.input);
     const int64_t pixel = (sample.image * rows.input + row) * columns.input + column;
     result.places.at[corner] = inside ? pixel * all.shape.channels + sample.first_channel : -1;
   }
@@ -169,7 +170,7 @@ __global__ void backward_kernel(DeformSamples all, Teams teams, DeformGradients 
       for (int i = 0; i < 4; ++i) a.at[i] += b.at[i];
       return a;
     };
-    const auto at = deform::interpolate(warp_reduce(products, add, teams.size()), footprint.down, footprint.right);
+    const auto at = bilinear::interpolate(warp_reduce(products, add, teams.size()), footprint.down, footprint.right);
     if (!active || teams.member() != 0) continue;
     const int64_t area = all.shape.output_area();
     const int64_t plane = sample.image * all.shape.offset_groups * all.shape.taps() + sample.plane;

@@ -1,4 +1,5 @@
 // Adjacent threads take adjacent packs of channels of one query and head, so a corner is one coalesced read.
+#include "common/bilinear.h"
 #include "cuda/base/collective.cuh"
 #include "cuda/base/launch.cuh"
 #include "cuda/base/numeric.cuh"
@@ -39,17 +40,17 @@ struct Place {
 template <typename Real>
 struct Sample {
   AttentionLevel level;
-  AttentionCell<Real> cell;
+  bilinear::Cell<Real> cell;
   Real attention;
 
   __device__ Sample(const AttentionProblem& problem, const AttentionLevel& on, int64_t index)
       : level(on),
-        cell(static_cast<const Real*>(problem.locations)[2 * index],
-             static_cast<const Real*>(problem.locations)[2 * index + 1], on.width, on.height),
+        cell(bilinear::Cell<Real>::at_normalized(static_cast<const Real*>(problem.locations)[2 * index + 1],
+             static_cast<const Real*>(problem.locations)[2 * index], on.height, on.width)),
         attention(static_cast<const Real*>(problem.weights)[index]) {}
 
-  __device__ bool has(int corner) const { return cell.has_corner(corner, level.width, level.height); }
-  __device__ Real weight(int corner) const { return cell.corner_weight(corner, attention); }
+  __device__ bool has(int corner) const { return cell.has_corner(corner, level.height, level.width); }
+  __device__ Real weight(int corner) const { return cell.weight(corner, attention); }
 
   // Only of a corner that it has.
   __device__ int32_t pixel(int corner) const {
@@ -124,7 +125,7 @@ __global__ void backward_kernel(const __grid_constant__ AttentionProblem problem
     Real* grad_pixels =
         static_cast<Real*>(gradients.value) + (place.image * sizes.pixels * sizes.heads + place.head) * sizes.depth;
     for_each_sample<Real>(problem, query, [&](const Sample<Real>& sample, int64_t index) {
-      Real dots[4] = {};
+      bilinear::Corners<Real> dots{};
 #pragma unroll 1
       for (int64_t channel = member * N; is_real && channel < sizes.depth; channel += team * N) {
         const Pack<Real, N> factors = load_pack<N>(upstream + channel);
@@ -132,7 +133,7 @@ __global__ void backward_kernel(const __grid_constant__ AttentionProblem problem
         for (int corner = 0; corner < 4; ++corner) {
           const Pack<Real, N> values = sample.template load<N>(corner, pixels + channel, problem.value.row_stride);
 #pragma unroll
-          for (int i = 0; i < N; ++i) dots[corner] = fma(factors[i], values[i], dots[corner]);
+          for (int i = 0; i < N; ++i) dots.at[corner] = fma(factors[i], values[i], dots.at[corner]);
         }
 #pragma unroll
         for (int corner = 0; corner < 4; ++corner) {
@@ -142,13 +143,13 @@ __global__ void backward_kernel(const __grid_constant__ AttentionProblem problem
           atomic_add(grad_pixels + sample.pixel(corner) * sizes.heads * sizes.depth + channel, terms);
         }
       }
-      const SampleWithSlopes<Real> dot(dots, sample.cell.right_share, sample.cell.bottom_share);
+      const auto dot = bilinear::interpolate_by_steps(dots, sample.cell.down, sample.cell.right);
       const Real value = warp_reduce(dot.value, Sum(), team);
-      const Real along_x = warp_reduce(dot.along_x, Sum(), team), along_y = warp_reduce(dot.along_y, Sum(), team);
+      const Real slope_x = warp_reduce(dot.slope_x, Sum(), team), slope_y = warp_reduce(dot.slope_y, Sum(), team);
       if (!is_real || member != 0) return;
       static_cast<Real*>(gradients.weights)[index] = value;
-      static_cast<Real*>(gradients.locations)[2 * index] = along_x * sample.attention * sample.level.width;
-      static_cast<Real*>(gradients.locations)[2 * index + 1] = along_y * sample.attention * sample.level.height;
+      static_cast<Real*>(gradients.locations)[2 * index] = slope_x * sample.attention * sample.level.width;
+      static_cast<Real*>(gradients.locations)[2 * index + 1] = slope_y * sample.attention * sample.level.height;
       if (!cells) return;
       const bool touches = sample.has(0) || sample.has(1) || sample.has(2) || sample.has(3);
       cells[index] = touches ? cell_key(sizes, place, sample.level, sample.cell.left, sample.cell.top) : -1;

@@ -3,25 +3,15 @@
 // points at zeros, which needs no branch and cannot leak a NaN pixel.
 #include "cpu/deform/simd/sampling.h"
 
+#include "common/bilinear.h"
 #include "cpu/base/simd/transpose.h"
 #include "cpu/base/simd/vec.h"
 
 namespace mylib::cpu {
 namespace {
 
-using deform::Corners;
-using deform::Use;
-
-struct VectorMath {
-  template <typename V>
-  static C10_ALWAYS_INLINE V select(const V& condition, const V& yes, const V& no) {
-    return V::blendv(no, yes, condition);
-  }
-  template <typename V>
-  static C10_ALWAYS_INLINE V floor(const V& value) {
-    return value.floor();
-  }
-};
+using bilinear::Corners;
+using bilinear::Use;
 
 template <typename T>
 alignas(64) constexpr T kZeros[kMaxChunkChannels] = {};
@@ -42,9 +32,9 @@ struct alignas(64) TapCells {
     const T* mask = tile.mask.data ? tile.mask[tap] : nullptr;
     for (int64_t i = 0, pixels = tile.pixels; i < pixels; i += kLanes<T>) {
       const auto load = [i](const T* row) { return Vec<T>::loadu(row + i); };
-      const auto y = deform::locate<use, VectorMath>(load(origin_y) + tap_y + load(offset_y), height);
-      const auto x = deform::locate<use, VectorMath>(load(origin_x) + tap_x + load(offset_x), width);
-      const auto scaled = deform::bilinear_weights(y.fraction, x.fraction, mask ? load(mask) : Vec<T>(1));
+      const auto y = bilinear::locate<use>(load(origin_y) + tap_y + load(offset_y), height);
+      const auto x = bilinear::locate<use>(load(origin_x) + tap_x + load(offset_x), width);
+      const auto scaled = bilinear::weights(y.fraction, x.fraction, mask ? load(mask) : Vec<T>(1));
       y.low.store(top + i);
       x.low.store(left + i);
       if constexpr (use == Use::kDerivative) {
@@ -315,7 +305,7 @@ void DeformSamplingKernels<isa, T>::backpropagate(const deform::Shape& shape, co
       for (int i = 0; i < 4; ++i) {
         sums.at[i] = narrow ? narrow_products(rows, channels, sources, i, first) : wide.products(sources, i, first);
       }
-      const auto at = deform::interpolate(sums, Vec<T>::loadu(cells.down + first), Vec<T>::loadu(cells.right + first));
+      const auto at = bilinear::interpolate(sums, Vec<T>::loadu(cells.down + first), Vec<T>::loadu(cells.right + first));
       if (grads.mask.data) add_to(grads.mask[tap] + first, at.value);
       if (grads.offsets.data) {
         const Vec<T> scale = tile.mask.data ? Vec<T>::loadu(tile.mask[tap] + first) : Vec<T>(1);

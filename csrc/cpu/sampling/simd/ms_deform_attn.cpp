@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "common/bilinear.h"
 #include "cpu/base/scratch.h"
 #include "cpu/base/simd/prefetch.h"
 #include "cpu/base/simd/vec.h"
@@ -111,19 +112,19 @@ class Taps {
     MYLIB_INDEPENDENT_ITERATIONS
     for (int64_t i = begin; i < end; ++i) {
       const int32_t width = levels[i], height = levels[n + i];
-      const AttentionCell<T> cell(locations[2 * i], locations[2 * i + 1], width, height);
+      const auto cell = bilinear::Cell<T>::at_normalized(locations[2 * i + 1], locations[2 * i], height, width);
       // Counted from the bottom right corner, whose number is never negative if any corner is inside.
       const uint32_t last = levels[2 * n + i] + static_cast<uint32_t>(cell.top + 1) * width + (cell.left + 1);
       const uintptr_t bottom = map.first + last * map.pitch, top = bottom - static_cast<uint32_t>(width) * map.pitch;
       const uintptr_t corners[4] = {top - map.pitch, top, bottom - map.pitch, bottom};
       const T attention = weights[i];
       for (int corner = 0; corner < 4; ++corner) {
-        const uintptr_t inside = -static_cast<uintptr_t>(cell.has_corner(corner, width, height));
+        const uintptr_t inside = -static_cast<uintptr_t>(cell.has_corner(corner, height, width));
         addresses[corner * n + i] = (corners[corner] & inside) | (map.outside & ~inside);
-        shares[corner * n + i] = cell.corner_weight(corner, attention);
+        shares[corner * n + i] = cell.weight(corner, attention);
       }
-      shares[4 * n + i] = cell.right_share;
-      shares[5 * n + i] = cell.bottom_share;
+      shares[4 * n + i] = cell.right;
+      shares[5 * n + i] = cell.down;
     }
   }
 
@@ -138,8 +139,8 @@ class Taps {
       return reinterpret_cast<Stored*>(addresses[corner * count + sample]);
     }
     Vec<T> weight(int64_t sample, int corner) const { return Vec<T>(shares[corner * count + sample]); }
-    Vec<T> right_share(int64_t sample) const { return weight(sample, 4); }
-    Vec<T> bottom_share(int64_t sample) const { return weight(sample, 5); }
+    Vec<T> right(int64_t sample) const { return weight(sample, 4); }
+    Vec<T> down(int64_t sample) const { return weight(sample, 5); }
   };
 
   View view() const { return {addresses_.data(), shares_.data(), capacity()}; }
@@ -193,24 +194,25 @@ T sum_of_lanes(const Vec<T>& vector) {
 // A packed pixel is `depth` values and then their gradients. Adds to the latter, and returns the sample's dot product
 // with `grad`, still spread over the lanes.
 template <typename T>
-C10_ALWAYS_INLINE SampleWithSlopes<Vec<T>> backpropagate(typename Taps<T>::View taps, int64_t sample, const T* grad,
+C10_ALWAYS_INLINE bilinear::Interpolated<Vec<T>> backpropagate(typename Taps<T>::View taps, int64_t sample, const T* grad,
                                                          int64_t depth) {
   T* pixels[4];
-  Vec<T> dots[4], weights[4];
+  Vec<T> weights[4];
+  bilinear::Corners<Vec<T>> dots;
   for (int corner = 0; corner < 4; ++corner) {
     pixels[corner] = taps.template pixel<T>(sample, corner);
     weights[corner] = taps.weight(sample, corner);
-    dots[corner] = Vec<T>(0);
+    dots.at[corner] = Vec<T>(0);
   }
   for (int64_t channel = 0; channel < depth; channel += kLanes<T>) {
     const Vec<T> upstream = Vec<T>::loadu(grad + channel);
     for (int corner = 0; corner < 4; ++corner) {
       T* value = pixels[corner] + channel;
-      dots[corner] = fmadd(upstream, Vec<T>::loadu(value), dots[corner]);
+      dots.at[corner] = fmadd(upstream, Vec<T>::loadu(value), dots.at[corner]);
       fmadd(upstream, weights[corner], Vec<T>::loadu(value + depth)).store(value + depth);
     }
   }
-  return {dots, taps.right_share(sample), taps.bottom_share(sample)};
+  return bilinear::interpolate_by_steps(dots, taps.down(sample), taps.right(sample));
 }
 
 uintptr_t address_of(const void* pointer) {
@@ -279,8 +281,8 @@ void AttentionKernels<isa, T>::backward(const AttentionProblem<T>& problem, Head
         const auto dot = backpropagate<T>(view, sample, upstream.data(), depth);
         const T attention = problem.weights[first + sample];
         grad_weights[first + sample] = sum_of_lanes(dot.value);
-        grad_locations[2 * (first + sample)] = sum_of_lanes(dot.along_x) * attention * taps.width(sample);
-        grad_locations[2 * (first + sample) + 1] = sum_of_lanes(dot.along_y) * attention * taps.height(sample);
+        grad_locations[2 * (first + sample)] = sum_of_lanes(dot.slope_x) * attention * taps.width(sample);
+        grad_locations[2 * (first + sample) + 1] = sum_of_lanes(dot.slope_y) * attention * taps.height(sample);
       }
     }
     write_rows(problem, task, grad_value, first_pixel, pixels, rows + depth, pitch);
