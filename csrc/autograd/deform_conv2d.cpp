@@ -1,5 +1,6 @@
-// The output is linear in input, weight and mask, and linear in each coordinate within a cell. So its derivative along
-// any direction is a sum of deformable convolutions, and derivatives of every order come from the two operators.
+// The output is linear in input, weight and mask, and linear in each coordinate within a cell, where a slope is the
+// value at the end of the cell less that at its start. So its derivative along any direction is a sum of deformable
+// convolutions, which is all that second_order.h needs.
 #include "mylib/deform_conv2d.h"
 
 #include <ATen/TensorOperators.h>
@@ -8,9 +9,7 @@
 #include <ATen/ops/zeros_like.h>
 #include <torch/library.h>
 
-#include <algorithm>
-
-#include "autograd/node.h"
+#include "autograd/second_order.h"
 #include "ops/deform/checks.h"
 
 namespace mylib::autograd {
@@ -29,46 +28,26 @@ std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? std::make_optional(tensor) : std::nullopt;
 }
 
-void add_to(at::Tensor& sum, const at::Tensor& term) {
-  if (term.defined()) sum = sum.defined() ? sum + term : term;
-}
+class Derivative;
 
-Tensors each(at::Tensor (*function)(const at::Tensor&), Tensors tensors) {
-  for (at::Tensor& tensor : tensors) tensor = function(tensor);
-  return tensors;
-}
+// The Function of second_order.h.
+struct Convolution {
+  SymInts stride, padding, dilation;
 
-bool any_defined(const Tensors& tensors) {
-  return std::any_of(tensors.begin(), tensors.end(), [](const at::Tensor& tensor) { return tensor.defined(); });
-}
+  auto fields() { return std::tie(stride, padding, dilation); }
+  static bool backward_reads(size_t operand) { return operand != kBias; }
 
-// A call's stride, padding and dilation.
-class Convolution {
- public:
-  Convolution(c10::SymIntArrayRef stride, c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation)
-      : sizes_{stride[0], stride[1], padding[0], padding[1], dilation[0], dilation[1]} {}
-  explicit Convolution(std::vector<c10::SymInt> sizes) : sizes_(std::move(sizes)) {}
-
-  const std::vector<c10::SymInt>& sizes() const { return sizes_; }
-
-  at::Tensor forward(const Tensors& point) const {
-    return ops::deform_conv2d(point[kInput], point[kOffset], point[kWeight], std::nullopt, pair(0), pair(1), pair(2),
+  at::Tensor without_bias(const Tensors& point) const {
+    return ops::deform_conv2d(point[kInput], point[kOffset], point[kWeight], std::nullopt, stride, padding, dilation,
                               if_defined(point[kMask]));
   }
 
-  Tensors backward(const at::Tensor& grad, const Tensors& point, int64_t wanted) const {
-    const auto results =
-        ops::detail::_deform_conv2d_backward(grad, point[kInput], point[kOffset], point[kWeight], pair(0), pair(1),
-                                             pair(2), if_defined(point[kMask]), wanted);
-    return only(wanted, std::apply([](const auto&... result) { return Tensors{result...}; }, results));
+  Tensors gradients(const at::Tensor& grad, const Tensors& point, OperandSet wanted) const {
+    return only(wanted, as_list(ops::detail::_deform_conv2d_backward(grad, point[kInput], point[kOffset], point[kWeight],
+                stride, padding, dilation, if_defined(point[kMask]), wanted)));
   }
 
-  static Tensors only(int64_t wanted, Tensors tensors) {
-    for (int i = 0; i < kOperandCount; ++i) {
-      if (!deform::wants(wanted, i)) tensors[i].reset();
-    }
-    return tensors;
-  }
+  Derivative derivative(const Tensors& point, const Tensors& direction) const;
 
   // The offsets along `axis` that move each sample to the start of its cell, rounded as the kernels round.
   at::Tensor cell_starts(const Tensors& point, int axis) const {
@@ -77,9 +56,9 @@ class Convolution {
     const auto count = [&](const c10::SymInt& end) { return at::arange(end, offsets.options().dtype(at::kLong)); };
     const at::Tensor taps = count(offsets.sym_size(1));
     const at::Tensor in_kernel = axis == 0 ? taps.floor_divide(columns).remainder(rows) : taps.remainder(columns);
-    const at::Tensor origins = count(offsets.sym_size(2 + axis)) * pair(0)[axis] - pair(1)[axis];
+    const at::Tensor origins = count(offsets.sym_size(2 + axis)) * stride[axis] - padding[axis];
     const at::Tensor grid =
-        ((in_kernel * pair(2)[axis]).view({-1, 1, 1}) + origins.unsqueeze(1 - axis)).to(offsets.dtype());
+        ((in_kernel * dilation[axis]).view({-1, 1, 1}) + origins.unsqueeze(1 - axis)).to(offsets.dtype());
     return (grid + offsets).floor() - grid;
   }
 
@@ -88,11 +67,6 @@ class Convolution {
   static at::Tensor interleave(int axis, const at::Tensor& on_axis, const at::Tensor& across) {
     return (axis == 0 ? at::stack({on_axis, across}, 2) : at::stack({across, on_axis}, 2)).flatten(1, 2);
   }
-
- private:
-  c10::SymIntArrayRef pair(int index) const { return c10::SymIntArrayRef(sizes_).slice(2 * index, 2); }
-
-  std::vector<c10::SymInt> sizes_;
 };
 
 // The derivative of the output at the `given` operands along `direction`, as a sum of convolutions.
@@ -125,22 +99,21 @@ class Derivative {
     }
   }
 
-  // `like` has the output's shape and dtype.
-  at::Tensor value(const at::Tensor& like) const {
+  at::Tensor of_output(const at::Tensor& like) const {
     at::Tensor sum;
-    for (const Term& term : terms_) add_to(sum, convolution_.forward(term.point));
+    for (const Term& term : terms_) add_to(sum, convolution_.without_bias(term.point));
     if (!sum.defined()) sum = at::zeros_like(like);
     if (bias_step_.defined()) sum = sum + bias_step_.view({-1, 1, 1});
     return sum.to(like.scalar_type());
   }
 
-  // The gradient of `value` with respect to the point: a product with the Hessian.
-  Tensors gradients(const at::Tensor& grad, int64_t wanted) const {
+  // The gradient of `of_output` with respect to the point: a product with the Hessian.
+  Tensors of_gradients(const at::Tensor& grad, OperandSet wanted) const {
     Tensors sums(kOperandCount);
     for (const Term& term : terms_) {
-      const int64_t varying = wanted & ~(1 << kBias) & ~(term.operand == kOffset ? 0 : 1 << term.operand);
+      const OperandSet varying = wanted & ~(1 << kBias) & ~(term.operand == kOffset ? 0 : 1 << term.operand);
       if (varying == 0) continue;
-      Tensors parts = convolution_.backward(grad.to(dtype_), term.point, varying);
+      Tensors parts = convolution_.gradients(grad.to(dtype_), term.point, varying);
       if (term.operand == kOffset && parts[kMask].defined()) parts[kMask] = parts[kMask] * term.mask_factor;
       if (term.operand == kOffset && parts[kOffset].defined()) {
         const at::Tensor across = Convolution::along(parts[kOffset], 1 - term.axis);
@@ -175,25 +148,8 @@ class Derivative {
   std::vector<Term> terms_;
 };
 
-int64_t as_bits(const std::vector<bool>& needed) {
-  int64_t bits = 0;
-  for (int i = 0; i < kOperandCount; ++i) bits |= int64_t{needed[i]} << i;
-  return bits;
-}
-
-Tensors first_derivatives(const Tensors& grads, const Saved& saved, const std::vector<bool>& needed) {
-  return Convolution(saved.sizes).backward(grads[0], saved.tensors, as_bits(needed));
-}
-
-// The backward's inputs are the operands and then `grad`.
-Tensors second_derivatives(const Tensors& grads, const Saved& saved, const std::vector<bool>& needed) {
-  const Convolution convolution(saved.sizes);
-  const at::Tensor& grad = saved.tensors.back();
-  const Tensors point(saved.tensors.begin(), saved.tensors.end() - 1);
-  const Derivative derivative(convolution, point, Convolution::only(saved.constants[0].toInt(), grads));
-  Tensors results = derivative.gradients(grad, as_bits(needed));
-  results.push_back(needed.back() ? derivative.value(grad) : at::Tensor());
-  return results;
+Derivative Convolution::derivative(const Tensors& point, const Tensors& direction) const {
+  return {*this, point, direction};
 }
 
 at::Tensor deform_conv2d(const at::Tensor& input, const at::Tensor& offset, const at::Tensor& weight,
@@ -202,14 +158,7 @@ at::Tensor deform_conv2d(const at::Tensor& input, const at::Tensor& offset, cons
   const at::Tensor output =
       below_autograd(ops::deform_conv2d, input, offset, weight, bias, stride, padding, dilation, mask);
   const Tensors operands{input, offset, weight, bias.value_or(at::Tensor()), mask.value_or(at::Tensor())};
-  const Convolution convolution(stride, padding, dilation);
-  if (needs_graph(operands)) {
-    record("DeformConv2dBackward", first_derivatives, operands, {output},
-           {{input, offset, weight, at::Tensor(), operands[kMask]}, convolution.sizes()});
-  }
-  if (const Tensors tangents = each(tangent_of, operands); any_defined(tangents)) {
-    set_tangent(output, Derivative(convolution, each(primal_of, operands), tangents).value(output));
-  }
+  derive_output("DeformConv2dBackward", Convolution{stride.vec(), padding.vec(), dilation.vec()}, operands, output);
   return output;
 }
 
@@ -220,26 +169,9 @@ ops::detail::DeformConv2dGradients deform_conv2d_backward(const at::Tensor& grad
                                                           const std::optional<at::Tensor>& mask, int64_t wanted) {
   const auto results = below_autograd(ops::detail::_deform_conv2d_backward, grad, input, offset, weight, stride,
                                       padding, dilation, mask, wanted);
-  const Tensors outputs = std::apply([](const auto&... result) { return Tensors{result...}; }, results);
   const Tensors operands{input, offset, weight, at::Tensor(), mask.value_or(at::Tensor())};
-  const Convolution convolution(stride, padding, dilation);
-  Tensors inputs = operands;
-  inputs.push_back(grad);
-  if (needs_graph(inputs)) {
-    record("DeformConv2dBackwardBackward", second_derivatives, inputs, outputs,
-           {inputs, convolution.sizes(), {wanted}});
-  }
-  if (any_defined(each(tangent_of, inputs))) {
-    const Tensors point = each(primal_of, operands);
-    Tensors tangents = Derivative(convolution, point, each(tangent_of, operands)).gradients(primal_of(grad), wanted);
-    if (const at::Tensor grad_tangent = tangent_of(grad); grad_tangent.defined()) {
-      const Tensors linear_part = convolution.backward(grad_tangent.to(grad.scalar_type()), point, wanted);
-      for (int i = 0; i < kOperandCount; ++i) add_to(tangents[i], linear_part[i]);
-    }
-    for (int i = 0; i < kOperandCount; ++i) {
-      set_tangent(outputs[i], tangents[i].defined() ? tangents[i] : at::zeros_like(outputs[i]));
-    }
-  }
+  derive_gradients("DeformConv2dBackwardBackward", Convolution{stride.vec(), padding.vec(), dilation.vec()}, operands,
+                   grad, as_list(results), wanted);
   return results;
 }
 

@@ -1,19 +1,13 @@
-// Higher derivatives are written with the two operators themselves.
-//
 // The output is linear in the value and in the weights. Inside its cell a sample is also linear in x and in y, so its
 // slope along either is exactly the difference of two samples in that cell. A derivative in any direction is thus a sum
-// of calls with other arguments. The backward is the gradient of <grad, output>, whose Hessian is symmetric, so one
-// formula gives both its tangent and its gradient.
+// of calls with other arguments, which is all that second_order.h needs.
 #include "mylib/ms_deform_attn.h"
 
 #include <ATen/ops/stack.h>
-#include <ATen/ops/zeros_like.h>
 #include <torch/library.h>
 
-#include <algorithm>
-
-#include "autograd/node.h"
 #include "autograd/rules.h"
+#include "autograd/second_order.h"
 #include "ops/sampling/attention_checks.h"
 
 namespace mylib::autograd {
@@ -26,27 +20,15 @@ at::Tensor attend(const Tensors& point, const at::Tensor& shapes) {
   return ops::ms_deform_attn(point[kValue], shapes, point[kLocations], point[kWeights]);
 }
 
-Tensors as_list(const ops::detail::AttentionGradients& gradients) {
-  return {std::get<kValue>(gradients), std::get<kLocations>(gradients), std::get<kWeights>(gradients)};
-}
-
 Tensors gradients_at(const Tensors& point, const at::Tensor& shapes, const at::Tensor& grad) {
   return as_list(ops::detail::_ms_deform_attn_backward(grad.to(point[kValue].scalar_type()), point[kValue], shapes,
                                                        point[kLocations], point[kWeights]));
 }
 
-void accumulate(at::Tensor& total, const at::Tensor& term) {
-  total = total.defined() ? total.add(term) : term;
-}
-
-at::Tensor finished(const at::Tensor& total, const at::Tensor& like) {
-  return total.defined() ? total.to(like.scalar_type()) : at::zeros_like(like);
-}
-
 // The derivative at `point` in `direction`, where an undefined tensor stands for zeros.
-class DirectionalDerivative {
+class Derivative {
  public:
-  DirectionalDerivative(const Tensors& point, const at::Tensor& shapes, const Tensors& direction) : shapes_(shapes) {
+  Derivative(const Tensors& point, const at::Tensor& shapes, const Tensors& direction) : shapes_(shapes) {
     const auto type = checks::Attention(point[kValue], shapes, point[kLocations], point[kWeights]).compute_type();
     const at::Tensor value = point[kValue].to(type), locations = point[kLocations].to(type), &weights = point[kWeights];
     if (direction[kValue].defined()) terms_.push_back({{direction[kValue].to(type), locations, weights}, kValue});
@@ -54,19 +36,19 @@ class DirectionalDerivative {
     if (direction[kLocations].defined()) add_slopes(value, locations, weights, direction[kLocations]);
   }
 
-  at::Tensor of_output() const {
+  at::Tensor of_output(const at::Tensor& like) const {
     at::Tensor total;
-    for (const Term& term : terms_) accumulate(total, attend(term.point, shapes_));
-    return total;
+    for (const Term& term : terms_) add_to(total, attend(term.point, shapes_));
+    return as_dtype_or_zeros(total, like);
   }
 
-  Tensors of_gradients(const at::Tensor& grad) const {
+  Tensors of_gradients(const at::Tensor& grad, OperandSet) const {
     Tensors totals(kOperandCount);
     for (const Term& term : terms_) {
       Tensors gradients = gradients_at(term.point, shapes_, grad);
       if (term.weight_factor.defined()) gradients[kWeights] = gradients[kWeights].mul(term.weight_factor);
       for (int operand = 0; operand < kOperandCount; ++operand) {
-        if (operand != term.replaced) accumulate(totals[operand], gradients[operand]);
+        if (operand != term.replaced) add_to(totals[operand], gradients[operand]);
       }
     }
     return totals;
@@ -100,60 +82,31 @@ class DirectionalDerivative {
   std::vector<Term> terms_;
 };
 
-Tensors transformed(Tensors tensors, at::Tensor (*function)(const at::Tensor&)) {
-  std::transform(tensors.begin(), tensors.end(), tensors.begin(), function);
-  return tensors;
-}
+// The Function of second_order.h. Its backward operator always computes every gradient.
+struct Attention {
+  static constexpr OperandSet kAllOperands = (1 << kOperandCount) - 1;
 
-bool has_tangent(const Tensors& tensors) {
-  return std::any_of(tensors.begin(), tensors.end(), [](const at::Tensor& t) { return tangent_of(t).defined(); });
-}
+  at::Tensor shapes;
 
-// Saved are the operands, the shapes, and for the backward its `grad`.
-Tensors forward_gradient(const Tensors& grads, const Saved& saved, const std::vector<bool>&) {
-  return gradients_at(saved.tensors, saved.tensors[kOperandCount], grads[0]);
-}
-
-Tensors backward_gradient(const Tensors& grads, const Saved& saved, const std::vector<bool>& needed) {
-  const DirectionalDerivative derivative(saved.tensors, saved.tensors[kOperandCount], grads);
-  Tensors results = derivative.of_gradients(saved.tensors.back());
-  results.push_back(needed.back() ? derivative.of_output() : at::Tensor());
-  return results;
-}
+  auto fields() { return std::tie(shapes); }
+  static bool backward_reads(size_t) { return true; }
+  Tensors gradients(const at::Tensor& grad, const Tensors& point, OperandSet) const { return gradients_at(point, shapes, grad); }
+  Derivative derivative(const Tensors& point, const Tensors& direction) const { return {point, shapes, direction}; }
+};
 
 at::Tensor forward(const at::Tensor& value, const at::Tensor& shapes, const at::Tensor& locations,
                    const at::Tensor& weights) {
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("mylib::ms_deform_attn", "");
   if (!has_kernel(op, value.device())) return by_definition(op, {value, shapes, locations, weights});
   const at::Tensor output = below_autograd(ops::ms_deform_attn, value, shapes, locations, weights);
-  const Tensors point{value, locations, weights};
-  if (needs_graph(point)) {
-    record("MsDeformAttnBackward", forward_gradient, point, {output}, {{value, locations, weights, shapes}});
-  }
-  if (has_tangent(point)) {
-    const DirectionalDerivative derivative(transformed(point, primal_of), shapes, transformed(point, tangent_of));
-    set_tangent(output, finished(derivative.of_output(), output));
-  }
+  derive_output("MsDeformAttnBackward", Attention{shapes}, {value, locations, weights}, output);
   return output;
 }
 
 ops::detail::AttentionGradients backward(const at::Tensor& grad, const at::Tensor& value, const at::Tensor& shapes,
                                          const at::Tensor& locations, const at::Tensor& weights) {
   const auto gradients = below_autograd(ops::detail::_ms_deform_attn_backward, grad, value, shapes, locations, weights);
-  const Tensors inputs{value, locations, weights, grad}, outputs = as_list(gradients);
-  if (needs_graph(inputs)) {
-    record("MsDeformAttnBackwardBackward", backward_gradient, inputs, outputs,
-           {{value, locations, weights, shapes, grad}});
-  }
-  if (has_tangent(inputs)) {
-    const Tensors point = transformed(inputs, primal_of), direction = transformed(inputs, tangent_of);
-    Tensors tangents = DirectionalDerivative(point, shapes, direction).of_gradients(point.back());
-    if (direction.back().defined()) {
-      const Tensors from_grad = gradients_at(point, shapes, direction.back());
-      for (int operand = 0; operand < kOperandCount; ++operand) accumulate(tangents[operand], from_grad[operand]);
-    }
-    for (int i = 0; i < kOperandCount; ++i) set_tangent(outputs[i], finished(tangents[i], outputs[i]));
-  }
+  derive_gradients("MsDeformAttnBackwardBackward", Attention{shapes}, {value, locations, weights}, grad, as_list(gradients), Attention::kAllOperands);
   return gradients;
 }
 

@@ -4,77 +4,81 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <torch/library.h>
 
-#include "autograd/node.h"
+#include "autograd/linear.h"
 
 namespace mylib::autograd {
 namespace {
 
-// The row of each detection in an input of `leading` sizes [B, N] or [B, N, C]. It is negative for padding.
-at::Tensor rows_in(c10::SymIntArrayRef leading, const at::Tensor& labels, const at::Tensor& indices) {
-  return leading.size() == 2 ? indices : indices.mul(c10::Scalar(leading[2])).add(labels);
-}
+// From [B, row_count, D] to [B, K, D]. A negative row is padding, and gives zeros.
+struct RowGather {
+  at::Tensor rows;
+  c10::SymInt row_count;
 
-c10::SymInt row_count_of(c10::SymIntArrayRef leading) {
-  return leading.size() == 2 ? leading[1] : leading[1] * leading[2];
-}
+  auto fields() { return std::tie(rows, row_count); }
 
-at::Tensor scatter(const at::Tensor& grad, c10::SymIntArrayRef leading, const Saved& saved) {
-  const at::Tensor rows = rows_in(leading, saved.tensors[0], saved.tensors[1]);
-  c10::SymDimVector sizes(leading.begin(), leading.end());
-  sizes.push_back(grad.sym_size(2));
-  return ops::detail::multiclass_nms_backward(grad, rows, row_count_of(leading)).reshape_symint(sizes);
-}
+  Tensors apply(const Tensors& values) const {
+    const at::Tensor sources = rows.clamp_min(-1).add(1).unsqueeze(2).expand_symint({-1, -1, values[0].sym_size(2)});
+    return {at::constant_pad_nd(values[0], {0, 0, 1, 0}).gather(1, sources)};
+  }
 
-// [B, K, D] from `values` [B, rows, D], with zeros for padding.
-at::Tensor gather_rows(const at::Tensor& values, const at::Tensor& rows) {
-  const at::Tensor sources = rows.clamp_min(-1).add(1).unsqueeze(2).expand_symint({-1, -1, values.sym_size(2)});
-  return at::constant_pad_nd(values, {0, 0, 1, 0}).gather(1, sources);
-}
+  Tensors transpose(const Tensors& grads, const std::vector<bool>& = {}) const {
+    return {ops::detail::multiclass_nms_backward(grads[0], rows, row_count)};
+  }
+};
 
-at::Tensor gather(const at::Tensor& values, const at::Tensor& labels, const at::Tensor& indices) {
-  const c10::SymIntArrayRef leading = values.sym_sizes().slice(0, values.dim() - 1);
-  const at::Tensor as_rows = values.reshape_symint({leading[0], row_count_of(leading), values.sym_size(-1)});
-  return gather_rows(as_rows, rows_in(leading, labels, indices));
-}
+// From the boxes and scores of all candidates to those of the detections.
+struct Selection {
+  at::Tensor labels, indices;
+  SymInts box_sizes, score_sizes;  // [B, N] or [B, N, C]: without the four coordinates
 
-Tensors backward(const Tensors& grads, const Saved& saved, const std::vector<bool>& needed) {
-  const c10::SymIntArrayRef sizes = saved.sizes;
-  Tensors result(2);
-  if (needed[0] && grads[0].defined()) result[0] = scatter(grads[0], sizes.slice(0, saved.constants[0].toInt()), saved);
-  if (needed[1] && grads[1].defined()) result[1] = scatter(grads[1].unsqueeze(2), sizes, saved).squeeze(3);
-  return result;
-}
+  auto fields() { return std::tie(labels, indices, box_sizes, score_sizes); }
+
+  Tensors apply(const Tensors& inputs) const {
+    Tensors kept(2);
+    if (inputs[0].defined()) kept[0] = gather(inputs[0], box_sizes);
+    if (inputs[1].defined()) kept[1] = gather(inputs[1].unsqueeze(3), score_sizes).squeeze(2);
+    return kept;
+  }
+
+  Tensors transpose(const Tensors& grads, const std::vector<bool>& needed) const {
+    Tensors sums(2);
+    if (needed[0] && grads[0].defined()) sums[0] = scatter(grads[0], box_sizes);
+    if (needed[1] && grads[1].defined()) sums[1] = scatter(grads[1].unsqueeze(2), score_sizes).squeeze(3);
+    return sums;
+  }
+
+  RowGather rows_in(const SymInts& sizes) const {
+    if (sizes.size() == 2) return {indices, sizes[1]};
+    return {indices.mul(c10::Scalar(sizes[2])).add(labels), sizes[1] * sizes[2]};
+  }
+
+  at::Tensor gather(const at::Tensor& values, const SymInts& sizes) const {
+    const RowGather rows = rows_in(sizes);
+    return rows.apply({values.reshape_symint({sizes[0], rows.row_count, values.sym_size(-1)})})[0];
+  }
+
+  at::Tensor scatter(const at::Tensor& grad, SymInts sizes) const {
+    const at::Tensor sums = rows_in(sizes).transpose({grad})[0];
+    sizes.push_back(grad.sym_size(2));
+    return sums.reshape_symint(sizes);
+  }
+};
 
 auto multiclass_nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold, double score_threshold,
                     c10::SymInt max_output) {
   auto result = below_autograd(ops::multiclass_nms, boxes, scores, iou_threshold, score_threshold, max_output);
-  const auto& [kept_boxes, kept_scores, labels, indices, counts] = result;
-  if (needs_graph({boxes, scores})) {
-    // Integer boxes cannot have a gradient function.
-    const at::Tensor differentiable_boxes = boxes.is_floating_point() ? kept_boxes : at::Tensor();
-    record("MulticlassNmsBackward", backward, {boxes, scores}, {differentiable_boxes, kept_scores},
-           {{labels, indices}, scores.sym_sizes().vec(), {boxes.dim() - 1}});
-  }
-  if (const at::Tensor tangent = tangent_of(boxes); tangent.defined()) {
-    set_tangent(kept_boxes, gather(tangent, labels, indices));
-  }
-  if (const at::Tensor tangent = tangent_of(scores); tangent.defined()) {
-    set_tangent(kept_scores, gather(tangent.unsqueeze(3), labels, indices).squeeze(2));
-  }
+  // Integer boxes cannot have a gradient function.
+  const at::Tensor kept_boxes = boxes.is_floating_point() ? std::get<0>(result) : at::Tensor();
+  const at::Tensor &kept_scores = std::get<1>(result), &labels = std::get<2>(result), &indices = std::get<3>(result);
+  derive_linear("MulticlassNmsBackward", {boxes, scores}, {kept_boxes, kept_scores}, [&] {
+    return Selection{labels, indices, boxes.sym_sizes().slice(0, boxes.dim() - 1).vec(), scores.sym_sizes().vec()};
+  });
   return result;
 }
 
 at::Tensor multiclass_nms_backward(const at::Tensor& grad, const at::Tensor& rows, c10::SymInt row_count) {
-  at::Tensor sums = below_autograd(ops::detail::multiclass_nms_backward, grad, rows, row_count);
-  if (needs_graph({grad})) {
-    const Backward transpose = [](const Tensors& grads, const Saved& saved, const std::vector<bool>&) {
-      return Tensors{gather_rows(grads[0], saved.tensors[0])};
-    };
-    record("MulticlassNmsBackwardBackward", transpose, {grad}, {sums}, {{rows}});
-  }
-  if (const at::Tensor tangent = tangent_of(grad); tangent.defined()) {
-    set_tangent(sums, ops::detail::multiclass_nms_backward(tangent, rows, row_count));
-  }
+  const at::Tensor sums = below_autograd(ops::detail::multiclass_nms_backward, grad, rows, row_count);
+  derive_transposed("MulticlassNmsBackwardBackward", grad, sums, [&] { return RowGather{rows, row_count}; });
   return sums;
 }
 

@@ -3,34 +3,38 @@
 
 #include <torch/library.h>
 
-#include "autograd/node.h"
+#include "autograd/linear.h"
 
 namespace mylib::autograd {
 namespace {
 
-constexpr auto kForward = ops::new_empty_tensor;
-constexpr auto kBackward = ops::detail::_new_empty_tensor_backward;
+struct Resizing {
+  SymInts from, to;
 
-template <auto kTranspose>
-Tensors gradient(const Tensors& grads, const Saved& saved, const std::vector<bool>&) {
-  return {kTranspose(grads[0], saved.sizes)};
+  auto fields() { return std::tie(from, to); }
+  Tensors apply(const Tensors& inputs) const { return {ops::new_empty_tensor(inputs[0], to)}; }
+  Tensors transpose(const Tensors& grads, const std::vector<bool>&) const {
+    return {ops::detail::_new_empty_tensor_backward(grads[0], from)};
+  }
+};
+
+at::Tensor forward(const at::Tensor& input, c10::SymIntArrayRef shape) {
+  const at::Tensor output = below_autograd(ops::new_empty_tensor, input, shape);
+  derive_linear("NewEmptyTensorBackward", input, output, [&] { return Resizing{input.sym_sizes().vec(), shape.vec()}; });
+  return output;
 }
 
-template <auto kOperator, auto kTranspose>
-at::Tensor rule(const at::Tensor& input, c10::SymIntArrayRef shape) {
-  const at::Tensor output = below_autograd(kOperator, input, shape);
-  if (needs_graph({input})) {
-    record("NewEmptyTensorBackward", gradient<kTranspose>, {input}, {output}, {{}, input.sym_sizes().vec()});
-  }
-  if (const at::Tensor tangent = tangent_of(input); tangent.defined()) set_tangent(output, kOperator(tangent, shape));
+at::Tensor backward(const at::Tensor& grad, c10::SymIntArrayRef shape) {
+  const at::Tensor output = below_autograd(ops::detail::_new_empty_tensor_backward, grad, shape);
+  derive_transposed("NewEmptyTensorBackward", grad, output, [&] { return Resizing{shape.vec(), grad.sym_sizes().vec()}; });
   return output;
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(mylib, Autograd, m) {
-  m.impl("new_empty_tensor", rule<kForward, kBackward>);
-  m.impl("_new_empty_tensor_backward", rule<kBackward, kForward>);
+  m.impl("new_empty_tensor", TORCH_FN(forward));
+  m.impl("_new_empty_tensor_backward", TORCH_FN(backward));
 }
 
 }  // namespace mylib::autograd

@@ -6,7 +6,7 @@
 #include <ATen/ops/where.h>
 #include <torch/library.h>
 
-#include "autograd/node.h"
+#include "autograd/linear.h"
 #include "ops/reduce/checks.h"
 
 namespace mylib::autograd {
@@ -18,21 +18,15 @@ struct Ties {
   std::optional<std::vector<int64_t>> dim;
   bool keepdim, largest;
 
-  static Ties from(const Saved& saved) {
-    const auto& constants = saved.constants;
-    return {saved.tensors[0], saved.tensors[1], constants[0].toOptional<std::vector<int64_t>>(), constants[1].toBool(),
-            constants[2].toBool()};
-  }
-
-  Saved saved() const { return {{input, result}, {}, {dim, keepdim, largest}}; }
-
+  auto fields() { return std::tie(input, result, dim, keepdim, largest); }
   at::OptionalIntArrayRef dims() const { return dim ? at::OptionalIntArrayRef(*dim) : std::nullopt; }
 
-  at::Tensor split(const at::Tensor& grad) const {
-    return ops::detail::_reduce_backward(grad, input, result, dims(), keepdim, largest);
+  Tensors transpose(const Tensors& grads, const std::vector<bool>&) const {
+    return {ops::detail::_reduce_backward(grads[0], input, result, dims(), keepdim, largest)};
   }
 
-  at::Tensor mean(const at::Tensor& values) const {
+  Tensors apply(const Tensors& inputs) const {
+    const at::Tensor& values = inputs[0];
     const checks::Reduction reduction(input, dims(), keepdim, largest);
     at::Tensor extreme = result;
     for (int64_t i = 0; i < input.dim() && !keepdim; ++i) {
@@ -40,7 +34,7 @@ struct Ties {
     }
     const at::Tensor tied = input.eq(extreme).logical_or(input.isnan());
     const at::Tensor total = at::where(tied, values, 0).sum(dims(), keepdim, at::toOpMathType(values.scalar_type()));
-    return total.div(tied.sum(dims(), keepdim)).to(values.scalar_type());
+    return {total.div(tied.sum(dims(), keepdim)).to(values.scalar_type())};
   }
 };
 
@@ -48,22 +42,11 @@ std::optional<std::vector<int64_t>> owned(at::OptionalIntArrayRef dim) {
   return dim.has_value() ? std::optional(dim->vec()) : std::nullopt;
 }
 
-Tensors reduce_gradient(const Tensors& grads, const Saved& saved, const std::vector<bool>&) {
-  return {Ties::from(saved).split(grads[0])};
-}
-
-Tensors reduce_backward_gradient(const Tensors& grads, const Saved& saved, const std::vector<bool>&) {
-  return {Ties::from(saved).mean(grads[0])};
-}
-
 template <bool kLargest>
 at::Tensor reduce(const at::Tensor& input, at::OptionalIntArrayRef dim, bool keepdim) {
   const at::Tensor result = below_autograd(kLargest ? ops::reduce_max : ops::reduce_min, input, dim, keepdim);
   const auto ties = [&] { return Ties{input, result, owned(dim), keepdim, kLargest}; };
-  if (needs_graph({input})) {
-    record(kLargest ? "ReduceMaxBackward" : "ReduceMinBackward", reduce_gradient, {input}, {result}, ties().saved());
-  }
-  if (const at::Tensor tangent = tangent_of(input); tangent.defined()) set_tangent(result, ties().mean(tangent));
+  derive_linear(kLargest ? "ReduceMaxBackward" : "ReduceMinBackward", input, result, ties);
   return result;
 }
 
@@ -72,10 +55,7 @@ at::Tensor reduce_backward(const at::Tensor& grad, const at::Tensor& input, cons
   const at::Tensor grad_input =
       below_autograd(ops::detail::_reduce_backward, grad, input, result, dim, keepdim, largest);
   const auto ties = [&] { return Ties{input.detach(), result.detach(), owned(dim), keepdim, largest}; };
-  if (needs_graph({grad})) {
-    record("ReduceBackwardBackward", reduce_backward_gradient, {grad}, {grad_input}, ties().saved());
-  }
-  if (const at::Tensor tangent = tangent_of(grad); tangent.defined()) set_tangent(grad_input, ties().split(tangent));
+  derive_transposed("ReduceBackwardBackward", grad, grad_input, ties);
   return grad_input;
 }
 

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "cpu/base/tensors.h"
+#include "ops/roi/pyramid.h"
 
 namespace mylib::cpu {
 namespace {
@@ -32,7 +33,7 @@ PlacedBoxes place_boxes(const roi::Call& call, const at::Tensor& boxes, const at
   const at::ScalarType type = roi::coordinate_type(like, boxes);
   PlacedBoxes result{(boxes.scalar_type() == type ? boxes : boxes.to(type)).contiguous()};
   const int64_t count = boxes.size(0), columns = call.box_columns();
-  const std::vector<int64_t> maps = choose_maps(call.level_rule(), boxes);
+  const std::vector<int64_t> maps = choose_maps(roi::level_rule_of(call), boxes);
   result.placed.reserve(count);
   with_compute_type(type, [&](auto zero) {
     const auto* box = result.coordinates.const_data_ptr<decltype(zero)>();

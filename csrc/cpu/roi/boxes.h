@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "ops/roi/checks.h"
+#include "ops/roi/call.h"
 
 namespace mylib::cpu {
 

@@ -4,7 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "cpu/roi/boxes.h"
-#include "ops/roi/checks.h"
+#include "ops/roi/call.h"
 
 namespace mylib::cpu {
 

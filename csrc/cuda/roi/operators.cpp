@@ -8,6 +8,7 @@
 #include "cuda/roi/launchers.h"
 #include "ops/roi/checks.h"
 #include "ops/roi/kernels.h"
+#include "ops/roi/pyramid.h"
 
 namespace mylib::cuda {
 namespace {
@@ -74,12 +75,12 @@ struct Located {
     std::transform(maps.begin(), maps.end(), pooling.maps, describe);
 
     const at::Tensor coordinates = boxes.to(accumulation_type(pooled)).contiguous();
-    const at::Tensor octaves = roi::octaves_of(call.level_rule(), boxes);
+    const at::Tensor octaves = roi::octaves_of(roi::level_rule_of(call), boxes);
     Boxes described{coordinates.const_data_ptr(),
                     octaves.defined() ? octaves.const_data_ptr() : nullptr,
                     boxes.scalar_type() == at::kDouble,
                     {},
-                    call.level_rule()};
+                    roi::level_rule_of(call)};
     std::copy(call.scales.begin(), call.scales.end(), described.scales);
     locate_boxes(stream, pooling, described);
   }

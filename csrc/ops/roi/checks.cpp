@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ops/base/arguments.h"
+#include "ops/roi/pyramid.h"
 
 namespace mylib::roi {
 namespace {
@@ -34,7 +35,7 @@ void check_numbers(const Call& call, size_t map_count) {
   }
   TORCH_CHECK_VALUE(is_positive(call.canonical_scale), op, ": canonical_scale must be positive and finite, got ",
                     call.canonical_scale);
-  const LevelRule rule = call.level_rule();
+  const LevelRule rule = level_rule_of(call);
   TORCH_CHECK_VALUE(rule.lowest <= rule.highest, op, ": scales must go from the finest map to the coarsest, got ",
                     scales);
 }
@@ -88,34 +89,6 @@ void check_argmax(const at::Tensor& argmax, const at::Tensor& boxes, c10::SymInt
 
 }  // namespace
 
-const char* Call::name() const {
-  static constexpr const char* kNames[] = {"roi_align",    "roi_align_rotated", "multiscale_roi_align",
-                                           "ps_roi_align", "ps_roi_pool",       "roi_pool"};
-  return kNames[static_cast<int>(op)];
-}
-
-Options Call::options() const {
-  switch (op) {
-    case Operator::kRoiAlignRotated:
-      return {Method::kRotated, false, sampling_ratio, aligned};
-    case Operator::kPsRoiAlign:
-      return {Method::kBilinear, true, sampling_ratio, true};
-    case Operator::kPsRoiPool:
-      return {Method::kAverage, true};
-    case Operator::kRoiPool:
-      return {Method::kMaximum};
-    default:
-      return {Method::kBilinear, false, sampling_ratio, aligned};
-  }
-}
-
-LevelRule Call::level_rule() const {
-  if (scales.size() == 1) return {};
-  const auto level_of = [](double scale) { return std::trunc(-std::log2(float(scale))); };
-  return {int64_t(scales.size()), level_of(scales.front()), level_of(scales.back()), canonical_scale,
-          double(canonical_level)};
-}
-
 c10::SymDimVector check_forward(const Call& call, at::TensorList maps, const at::Tensor& boxes,
                                 c10::SymIntArrayRef output_size) {
   const char *op = call.name(), *name = maps_name(call);
@@ -153,13 +126,6 @@ void check_scatter(const at::Tensor& grad, const at::Tensor& boxes, const at::Te
 void check_gather(const at::Tensor& input, const at::Tensor& boxes, const at::Tensor& argmax) {
   check_rank("roi_pool", "argmax", argmax, 4, "[K, C, height, width]");
   check_argmax(argmax, boxes, check_forward({Operator::kRoiPool, {1}}, input, boxes, argmax.sym_sizes().slice(2)));
-}
-
-at::Tensor octaves_of(const LevelRule& rule, const at::Tensor& boxes) {
-  if (rule.count == 1) return {};
-  const at::Tensor corners = boxes.to(coordinate_type(boxes, boxes));
-  const at::Tensor sides = corners.narrow(1, 3, 2).sub(corners.narrow(1, 1, 2));
-  return sides.select(1, 0).mul(sides.select(1, 1)).contiguous().sqrt_().div_(rule.canonical_scale).log2_();
 }
 
 }  // namespace mylib::roi

@@ -3,7 +3,7 @@
 
 #include <torch/library.h>
 
-#include "ops/roi/checks.h"
+#include "ops/roi/call.h"
 
 namespace mylib::roi {
 
@@ -54,7 +54,7 @@ class Kernels {
   static Tensor multiscale(at::TensorList features, const Tensor& boxes, Sizes output_size, at::ArrayRef<double> scales,
                            int64_t ratio, bool aligned, double canonical_scale, int64_t canonical_level) {
     const Call call{Operator::kMultiscaleRoiAlign,
-                    {scales.begin(), scales.end()},
+                    scales.vec(),
                     ratio,
                     aligned,
                     canonical_scale,
@@ -67,7 +67,7 @@ class Kernels {
                                                  int64_t ratio, bool aligned, double canonical_scale,
                                                  int64_t canonical_level) {
     const Call call{Operator::kMultiscaleRoiAlign,
-                    {scales.begin(), scales.end()},
+                    scales.vec(),
                     ratio,
                     aligned,
                     canonical_scale,
