@@ -1,10 +1,10 @@
-// Works out the taps of a call, splits it into tasks and runs them, for pooling and for its backward alike.
+// Runs a RoI call through lists of taps, which serve all channels.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include "cpu/roi/boxes.h"
-#include "ops/roi/checks.h"
+#include "ops/roi/call.h"
 
 namespace mylib::cpu {
 

@@ -1,6 +1,5 @@
-// The hot loops of the RoI family. Each bin is a weighted sum, or a maximum, of taps that cpu/roi_plan.h works out once
-// for all channels. Where the channels lie decides how they get into the lanes of a vector: see roi_planes.cpp and
-// roi_pixels.cpp.
+// The hot loops of the RoI family. Each bin is a weighted sum, or a maximum, of taps that cpu/roi/taps.h works out once
+// for all channels. Where the channels lie decides how they get into the lanes of a vector: see lines.h and pixels.cpp.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -72,8 +71,14 @@ struct RoiTask {
   int64_t pooled_channels;
 
   int64_t bin_count() const { return rows * columns; }
+  int64_t channel_count() const { return channels.end - channels.begin; }
   int64_t pooled_offset(const RoiTaps<T>& roi, int64_t channel) const {
     return (roi.box * pooled_channels + channel) * bin_count();
+  }
+
+  // For a gradient whose planes are contiguous.
+  void clear_planes(int64_t first, int64_t count) const {
+    std::memset(static_cast<T*>(image) + first * channel_stride, 0, count * height * width * sizeof(T));
   }
 };
 
@@ -104,6 +109,13 @@ constexpr Isa kPlaneIsa = isa == Isa::kAvx512 ? Isa::kAvx2 : isa;
 // first.
 template <Isa, typename T>
 struct RoiPlaneKernels {
+  static void pool(const RoiTask<T>& task, Workspace<T>& workspace);
+  static void spread(const RoiTask<T>& task, Workspace<T>& workspace);
+};
+
+// The same for the position-sensitive operators.
+template <Isa, typename T>
+struct RoiSensitivePlaneKernels {
   static void pool(const RoiTask<T>& task, Workspace<T>& workspace);
   static void spread(const RoiTask<T>& task, Workspace<T>& workspace);
 };

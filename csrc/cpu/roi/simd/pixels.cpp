@@ -61,7 +61,7 @@ struct Pixels {
   static constexpr int64_t L = kLanes<T>, kPartSize = kMostVectors * kBinsPerRound * L;
 
   const RoiTask<T>& task;
-  const int64_t channels = task.channels.end - task.channels.begin;
+  const int64_t channels = task.channel_count();
   const int64_t readable = task.tiled ? round_up(channels, L) : channels;
   const int64_t stride = task.tiled ? readable : task.pixel_stride;
   const int64_t tile_size = task.tiled ? task.cells.size() * L * stride : 0;
@@ -200,8 +200,7 @@ void RoiPixelKernels<isa, T>::spread(const RoiTask<T>& task, Workspace<T>& works
 
   std::memset(pixels.tile, 0, pixels.tile_size * sizeof(T));
   spread_pixels(pixels, pixels.tile);
-  std::memset(image + task.channels.begin * task.channel_stride, 0,
-              pixels.channels * task.height * task.width * sizeof(T));
+  task.clear_planes(task.channels.begin, pixels.channels);
   pixels.for_each_cell([&](int64_t offset, int64_t lanes, const T* vectors, int64_t count) {
     for (int64_t i = 0; i < count; ++i) Vec<T>::loadu(vectors + i * pixels.stride).store(pixels.pooled + i * L);
     lanes_to_rows(pixels.pooled, count, image + offset, task.channel_stride, lanes);

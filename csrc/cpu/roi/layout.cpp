@@ -1,0 +1,77 @@
+#include "cpu/roi/layout.h"
+
+#include <algorithm>
+
+#include "cpu/base/tensors.h"
+
+namespace mylib::cpu {
+namespace {
+
+constexpr int64_t kMostPaddedPixels = 1 << 13;  // a tile pads its channels, which in a larger one could outweigh a copy
+
+// Costs, in instructions for a vector of channels. The planes kernels pay the first two for each column of each run.
+constexpr double kCostToReadSampleRow = 5;
+constexpr double kCostToTransposeColumn = 8;
+constexpr double kCostOfSampleInTile = 12;
+constexpr double kCostToTilePixel = 30;
+
+bool has_adjacent_channels(const at::Tensor& map) {
+  const bool even_pixels = map.size(2) == 1 || map.size(3) == 1 || map.stride(2) == map.size(3) * map.stride(3);
+  return even_pixels && (map.stride(1) == 1 || map.size(1) == 1);
+}
+
+RoiMap layout_by_strides(const RoiJob& job, const at::Tensor& map) {
+  const int64_t height = map.size(2), width = map.size(3);
+  const bool sensitive = job.options.position_sensitive, has_plane_kernel = !job.is_rotated() && width >= job.lanes;
+  if (has_plane_kernel && map.stride(3) == 1) return {map, RoiLayout::kPlanes};
+  if (has_adjacent_channels(map)) return {map, RoiLayout::kPixels};
+  const bool narrow = !job.is_rotated() && width < job.lanes && !sensitive;
+  if (narrow && map.size(1) % job.lanes != 0 && height * width > kMostPaddedPixels) {
+    return {map.contiguous(at::MemoryFormat::ChannelsLast), RoiLayout::kPixels};
+  }
+  return {map.contiguous(), has_plane_kernel ? RoiLayout::kPlanes : sensitive ? RoiLayout::kPixels : RoiLayout::kTiled};
+}
+
+bool may_repay_a_tile(const RoiJob& job) {
+  return job.call.op != roi::Operator::kRoiAlignRotated && job.options.sampling_ratio > 0 &&
+         !job.options.position_sensitive && job.channels % job.lanes == 0;
+}
+
+// The planes kernels read whole runs of a row, which a wide box with few samples wastes.
+double saving_by_tile(const RoiJob& job, double box_width) {
+  const double ratio = job.options.sampling_ratio;
+  const double runs = roi::clamped<double>(box_width / job.lanes + 1, 1, job.columns * ratio);
+  const double in_planes = runs * job.lanes * (kCostToReadSampleRow * ratio + kCostToTransposeColumn);
+  return job.rows * (in_planes - job.columns * kCostOfSampleInTile * ratio * ratio);
+}
+
+void tile_sparsely_sampled_maps(RoiJob& job) {
+  c10::SmallVector<double, 5> savings(job.maps.size());
+  with_compute_type(job.boxes.coordinates.scalar_type(), [&](auto zero) {
+    const auto* coordinates = job.boxes.coordinates.const_data_ptr<decltype(zero)>();
+    for (const PlacedBox& box : job.boxes.placed) {
+      const int64_t map = box.image / job.batch;
+      const double width = double(coordinates[box.row * 5 + 3]) - coordinates[box.row * 5 + 1];
+      savings[map] += saving_by_tile(job, width * job.call.scales[map]);
+    }
+  });
+  for (size_t i = 0; i < job.maps.size(); ++i) {
+    auto& [map, layout] = job.maps[i];
+    const double cost = kCostToTilePixel * map.numel() / job.channels;
+    if (layout == RoiLayout::kPlanes && map.is_contiguous() && savings[i] > cost) layout = RoiLayout::kTiled;
+  }
+}
+
+}  // namespace
+
+bool may_use_planes(at::TensorList maps, const roi::Options& options) {
+  const auto is_planar = [](const at::Tensor& map) { return map.stride(3) == 1 || !has_adjacent_channels(map); };
+  return options.method != roi::Method::kRotated && std::any_of(maps.begin(), maps.end(), is_planar);
+}
+
+void choose_layouts(RoiJob& job, at::TensorList maps) {
+  for (const at::Tensor& map : maps) job.maps.push_back(layout_by_strides(job, map));
+  if (may_repay_a_tile(job)) tile_sparsely_sampled_maps(job);
+}
+
+}  // namespace mylib::cpu

@@ -1,0 +1,18 @@
+// Chooses how each map of a RoI call is read.
+//
+// Planar maps are read in place by the planes kernels, and channels-last ones by the pixels kernels. A planar map goes
+// through a transposed tile, to the pixels kernels, if it is narrower than a vector, or lies under rotated boxes or
+// under many wide boxes with few samples.
+#pragma once
+
+#include "cpu/roi/job.h"
+
+namespace mylib::cpu {
+
+// Known before the width of the vectors is, since it decides that.
+bool may_use_planes(at::TensorList maps, const roi::Options& options);
+
+// Fills in `job.maps`.
+void choose_layouts(RoiJob& job, at::TensorList maps);
+
+}  // namespace mylib::cpu
