@@ -43,8 +43,9 @@ struct Convolution {
   }
 
   Tensors gradients(const at::Tensor& grad, const Tensors& point, OperandSet wanted) const {
-    return only(wanted, as_list(ops::detail::_deform_conv2d_backward(grad, point[kInput], point[kOffset], point[kWeight],
-                stride, padding, dilation, if_defined(point[kMask]), wanted)));
+    return only(wanted, as_list(ops::detail::_deform_conv2d_backward(grad, point[kInput], point[kOffset],
+                                                                     point[kWeight], stride, padding, dilation,
+                                                                     if_defined(point[kMask]), wanted)));
   }
 
   Derivative derivative(const Tensors& point, const Tensors& direction) const;

@@ -90,7 +90,9 @@ struct Attention {
 
   auto fields() { return std::tie(shapes); }
   static bool backward_reads(size_t) { return true; }
-  Tensors gradients(const at::Tensor& grad, const Tensors& point, OperandSet) const { return gradients_at(point, shapes, grad); }
+  Tensors gradients(const at::Tensor& grad, const Tensors& point, OperandSet) const {
+    return gradients_at(point, shapes, grad);
+  }
   Derivative derivative(const Tensors& point, const Tensors& direction) const { return {point, shapes, direction}; }
 };
 
@@ -106,7 +108,8 @@ at::Tensor forward(const at::Tensor& value, const at::Tensor& shapes, const at::
 ops::detail::AttentionGradients backward(const at::Tensor& grad, const at::Tensor& value, const at::Tensor& shapes,
                                          const at::Tensor& locations, const at::Tensor& weights) {
   const auto gradients = below_autograd(ops::detail::_ms_deform_attn_backward, grad, value, shapes, locations, weights);
-  derive_gradients("MsDeformAttnBackwardBackward", Attention{shapes}, {value, locations, weights}, grad, as_list(gradients), Attention::kAllOperands);
+  derive_gradients("MsDeformAttnBackwardBackward", Attention{shapes}, {value, locations, weights}, grad,
+                   as_list(gradients), Attention::kAllOperands);
   return gradients;
 }
 

@@ -20,13 +20,15 @@ struct Resizing {
 
 at::Tensor forward(const at::Tensor& input, c10::SymIntArrayRef shape) {
   const at::Tensor output = below_autograd(ops::new_empty_tensor, input, shape);
-  derive_linear("NewEmptyTensorBackward", input, output, [&] { return Resizing{input.sym_sizes().vec(), shape.vec()}; });
+  derive_linear("NewEmptyTensorBackward", input, output,
+                [&] { return Resizing{input.sym_sizes().vec(), shape.vec()}; });
   return output;
 }
 
 at::Tensor backward(const at::Tensor& grad, c10::SymIntArrayRef shape) {
   const at::Tensor output = below_autograd(ops::detail::_new_empty_tensor_backward, grad, shape);
-  derive_transposed("NewEmptyTensorBackward", grad, output, [&] { return Resizing{shape.vec(), grad.sym_sizes().vec()}; });
+  derive_transposed("NewEmptyTensorBackward", grad, output,
+                    [&] { return Resizing{shape.vec(), grad.sym_sizes().vec()}; });
   return output;
 }
 

@@ -96,13 +96,15 @@ void derive_output(const char* name, const Function& function, const Tensors& op
   }
 }
 
-// Gives their derivatives to the `gradients` that the backward operator returned. Those not `computed` are placeholders.
+// Gives their derivatives to the `gradients` that the backward operator returned. Those not `computed` are
+// placeholders.
 template <typename Function>
 void derive_gradients(const char* name, const Function& function, const Tensors& operands, const at::Tensor& grad,
                       const Tensors& gradients, OperandSet computed) {
   using Call = detail::BackwardCall<Function>;
   const Tensors inputs = joined(operands, grad);
-  if (needs_graph(inputs)) record(name, Call::gradient, inputs, gradients, save(Call{function, operands, grad, computed}));
+  if (needs_graph(inputs))
+    record(name, Call::gradient, inputs, gradients, save(Call{function, operands, grad, computed}));
   if (!any_tangent(inputs)) return;
   const Tensors point = each(primal_of, operands);
   Tensors tangents = function.derivative(point, each(tangent_of, operands)).of_gradients(primal_of(grad), computed);

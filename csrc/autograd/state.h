@@ -1,7 +1,7 @@
 // What a rule keeps for its backward, as a struct with names and types.
 //
-// A state lists its members: `auto fields() { return std::tie(boxes, sizes, scale); }`. A member is a tensor, a SymInt, a
-// vector of either, another state, an enum, or anything else that an IValue holds.
+// A state lists its members: `auto fields() { return std::tie(boxes, sizes, scale); }`. A member is a tensor, a SymInt,
+// a vector of either, another state, an enum, or anything else that an IValue holds.
 #pragma once
 
 #include <tuple>

@@ -1,4 +1,8 @@
 // The forward: a task takes a strip of pixels through every chunk of channels, and writes its outputs once.
+//
+// For each tile, simd/sampling.cpp fills the columns. They are multiplied at once by the weights, which are read in
+// place, while the next tile is prefetched. The product's vectors run along pixels, so it serves any number of groups
+// and filters. A plain depthwise layer skips the columns.
 #include <torch/library.h>
 
 #include <vector>

@@ -1,7 +1,8 @@
 // What the forward and the backward of deform_conv2d share on the CPU.
 //
-// Output pixels, numbered through the whole batch, are cut into tiles, and input channels into chunks. The columns of
-// one tile and one chunk fit the second-level cache, and are multiplied as soon as they are sampled.
+// Output pixels, numbered through the whole batch, are cut into tiles of about a hundred, and input channels into
+// chunks that share their offsets. The columns of one tile and one chunk fit the second-level cache, and are multiplied
+// as soon as they are sampled.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,4 +1,7 @@
-// The steps that the NMS operators share: rank by score, split by class, select.
+// The steps that nms, batched_nms, multiclass_nms, nms_rotated and fast_nms share.
+//
+// Candidates are radix-sorted by score and split by class, and the classes go to threads, which run simd/nms.cpp. With
+// `max_output`, only the best few candidates are selected from, and that set is widened if too few of them survive.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,3 +1,5 @@
+// Rotated boxes go through the indices of upright ones by their envelopes. Only the pairs that those cannot rule out
+// get the exact IoU.
 #include <torch/library.h>
 
 #include "cpu/boxes/rotated_boxes.h"

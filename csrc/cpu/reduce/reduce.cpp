@@ -1,3 +1,6 @@
+// reduce_min and reduce_max rank a value's bits as an integer key (common/reduce.h), so one kernel for each width
+// serves every dtype and both directions. plan.h cuts the tensor into blocks, and simd/ runs them. The backward counts
+// the ties of each result, and then gives each an equal share of its gradient.
 #include "ops/reduce/checks.h"
 
 #include <ATen/OpMathType.h>

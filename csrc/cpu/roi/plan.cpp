@@ -32,7 +32,8 @@ struct Kernels {
     const auto of = [&](auto kernels) -> Kernel { return backward ? kernels.spread : kernels.pool; };
     return with_isa([&](auto isa) {
       constexpr Isa kNarrow = kPlaneIsa<isa()>;
-      const Kernel planes = position_sensitive ? of(RoiSensitivePlaneKernels<kNarrow, T>()) : of(RoiPlaneKernels<kNarrow, T>());
+      const Kernel planes =
+          position_sensitive ? of(RoiSensitivePlaneKernels<kNarrow, T>()) : of(RoiPlaneKernels<kNarrow, T>());
       const auto beside = [&](auto pixels) { return Kernels{pixels.lanes(), planes, of(pixels)}; };
       return with_planes ? beside(RoiPixelKernels<kNarrow, T>()) : beside(RoiPixelKernels<isa(), T>());
     });
@@ -118,7 +119,8 @@ void run(const roi::Call& call, const PlacedBoxes& boxes, at::TensorList maps, c
          const at::Tensor& argmax, bool backward) {
   const roi::Options options = options_for(call, boxes);
   const auto kernels = Kernels<T>::choose(may_use_planes(maps, options), options.position_sensitive, backward);
-  RoiJob job{call, boxes, options, backward, maps[0].size(0), pooled.size(1), pooled.size(2), pooled.size(3), kernels.lanes};
+  RoiJob job{call,           boxes,          options,        backward,     maps[0].size(0),
+             pooled.size(1), pooled.size(2), pooled.size(3), kernels.lanes};
   choose_layouts(job, maps);
   for (const RoiMap& map : job.maps) {
     if (backward && map.layout == RoiLayout::kPixels) map.tensor.zero_();

@@ -43,7 +43,9 @@ void RoiSchedule::slice_channels(int64_t wanted_tasks) {
     group.slice = widest_slice(layout);
     if (layout != RoiLayout::kPlanes) {
       const int64_t slices = ceil_div<int64_t>(wanted_tasks, groups_.size());
-      const int64_t unit = job_.options.position_sensitive ? 1 : layout == RoiLayout::kTiled ? job_.lanes : kChannelsPerCacheLine;
+      const int64_t unit = job_.options.position_sensitive ? 1
+                           : layout == RoiLayout::kTiled   ? job_.lanes
+                                                           : kChannelsPerCacheLine;
       group.slice = std::min(group.slice, round_up(ceil_div(job_.channels, slices), unit));
     }
     group.first_task = task_count_;

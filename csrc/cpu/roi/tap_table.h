@@ -86,7 +86,8 @@ class TapTable {
     for (uint32_t i = 0; i < slots.size(); ++i) {
       if (std::exchange(slots[i], cells.size())) cells.push_back(first + i);
     }
-    for_each_tap([&](Tap<T>& tap) { tap.index = slots[(tap.index >> shift) - first] << shift | (tap.index & in_cell); });
+    for_each_tap(
+        [&](Tap<T>& tap) { tap.index = slots[(tap.index >> shift) - first] << shift | (tap.index & in_cell); });
     return cells;
   }
 

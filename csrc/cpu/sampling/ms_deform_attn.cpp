@@ -1,3 +1,5 @@
+// Deformable attention is cut into tasks by image and head, and simd/ms_deform_attn.cpp runs them. A backward task owns
+// its levels of one head, so the value's gradient needs no atomics.
 #include "mylib/ms_deform_attn.h"
 
 #include <torch/library.h>

@@ -46,7 +46,8 @@ struct Sample {
   __device__ Sample(const AttentionProblem& problem, const AttentionLevel& on, int64_t index)
       : level(on),
         cell(bilinear::Cell<Real>::at_normalized(static_cast<const Real*>(problem.locations)[2 * index + 1],
-             static_cast<const Real*>(problem.locations)[2 * index], on.height, on.width)),
+                                                 static_cast<const Real*>(problem.locations)[2 * index], on.height,
+                                                 on.width)),
         attention(static_cast<const Real*>(problem.weights)[index]) {}
 
   __device__ bool has(int corner) const { return cell.has_corner(corner, level.height, level.width); }

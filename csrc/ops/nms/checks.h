@@ -1,3 +1,5 @@
+// Argument checks of the NMS family. A result whose length depends on data needs a shape rule in Python, which reaches
+// these through the operators _check_nms and _check_soft_nms.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -53,12 +53,7 @@ class Kernels {
 
   static Tensor multiscale(at::TensorList features, const Tensor& boxes, Sizes output_size, at::ArrayRef<double> scales,
                            int64_t ratio, bool aligned, double canonical_scale, int64_t canonical_level) {
-    const Call call{Operator::kMultiscaleRoiAlign,
-                    scales.vec(),
-                    ratio,
-                    aligned,
-                    canonical_scale,
-                    canonical_level};
+    const Call call{Operator::kMultiscaleRoiAlign, scales.vec(), ratio, aligned, canonical_scale, canonical_level};
     return forward(call, features, boxes, output_size);
   }
 
@@ -66,12 +61,7 @@ class Kernels {
                                                  at::IntArrayRef channels_last, at::ArrayRef<double> scales,
                                                  int64_t ratio, bool aligned, double canonical_scale,
                                                  int64_t canonical_level) {
-    const Call call{Operator::kMultiscaleRoiAlign,
-                    scales.vec(),
-                    ratio,
-                    aligned,
-                    canonical_scale,
-                    canonical_level};
+    const Call call{Operator::kMultiscaleRoiAlign, scales.vec(), ratio, aligned, canonical_scale, canonical_level};
     return backward(call, grad, boxes, {input_size, channels_last});
   }
 

@@ -305,7 +305,8 @@ void DeformSamplingKernels<isa, T>::backpropagate(const deform::Shape& shape, co
       for (int i = 0; i < 4; ++i) {
         sums.at[i] = narrow ? narrow_products(rows, channels, sources, i, first) : wide.products(sources, i, first);
       }
-      const auto at = bilinear::interpolate(sums, Vec<T>::loadu(cells.down + first), Vec<T>::loadu(cells.right + first));
+      const auto at =
+          bilinear::interpolate(sums, Vec<T>::loadu(cells.down + first), Vec<T>::loadu(cells.right + first));
       if (grads.mask.data) add_to(grads.mask[tap] + first, at.value);
       if (grads.offsets.data) {
         const Vec<T> scale = tile.mask.data ? Vec<T>::loadu(tile.mask[tap] + first) : Vec<T>(1);

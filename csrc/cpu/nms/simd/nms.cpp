@@ -1,8 +1,9 @@
 // Greedy suppression. Each candidate is tested against kept boxes only, a vector of them at a time. (Fast NMS
 // files the dropped boxes with the kept ones, and is otherwise the same.)
 //
-// The kept boxes start in a plain list, move to a grid once there are many, and move on to a tree if the grid turns out
-// to cost too much. An index only chooses which pairs to test; the test is the same, so all three give one result.
+// The kept boxes start in a plain list. Once there are many they move to a hashed grid (grid.h, sized by ../cells.h),
+// and on to a k-d tree (tree.h) if the grid turns out to cost too much. An index only chooses which pairs to test; the
+// test is the same, so all three give one result.
 #include "cpu/nms/simd/nms.h"
 
 #include "cpu/nms/simd/buckets.h"

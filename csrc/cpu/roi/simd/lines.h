@@ -20,8 +20,8 @@ struct Block {
 
 // What a kernel asks of the buffers.
 struct LineNeeds {
-  int64_t plane_stride;    // in the image, from one channel of the pooled tensor to the next
-  int64_t squares;         // in `lines`: one for each run of each block
+  int64_t plane_stride;  // in the image, from one channel of the pooled tensor to the next
+  int64_t squares;       // in `lines`: one for each run of each block
   int64_t pooled_vectors;
 };
 
@@ -50,7 +50,8 @@ class LinePooler : public LineBuffers<T> {
  public:
   using Base::L, Base::task, Base::lines;
 
-  LinePooler(const RoiTask<T>& task, Workspace<T>& workspace, LineNeeds needs) : Base(task, workspace, needs, Reducer::kParts) {
+  LinePooler(const RoiTask<T>& task, Workspace<T>& workspace, LineNeeds needs)
+      : Base(task, workspace, needs, Reducer::kParts) {
     if constexpr (Reducer::kParts == 2) {
       reducer = {this->part_size, 0, task.width, Vec<typename Reducer::Int>::arange(0, 1)};
     }
@@ -58,7 +59,8 @@ class LinePooler : public LineBuffers<T> {
 
   // Fills `lines` with a vector for each column of each run of each block.
   template <typename BeforeBlock>
-  void reduce_rows(const RoiTaps<T>& roi, const Block* blocks, int64_t count, Items<int32_t> runs, BeforeBlock before_block) {
+  void reduce_rows(const RoiTaps<T>& roi, const Block* blocks, int64_t count, Items<int32_t> runs,
+                   BeforeBlock before_block) {
     with_stored_type<T>(task.dtype, [&](auto stored) {
       reduce_rows_of(static_cast<const decltype(stored)*>(task.image), roi, blocks, count, runs, before_block);
     });

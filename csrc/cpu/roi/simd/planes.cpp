@@ -92,11 +92,13 @@ void for_each_pass(const RoiTask<T>& task, Pass&& pass) {
 
 // Calls `move(vectors, count, offset, lane_stride, lanes)` on each stretch of the pooled tensor that a pass covers.
 template <typename T, typename Move>
-void for_each_stretch(const LineBuffers<T>& buffers, const RoiTaps<T>& roi, const Block* blocks, int64_t count, Move&& move) {
+void for_each_stretch(const LineBuffers<T>& buffers, const RoiTaps<T>& roi, const Block* blocks, int64_t count,
+                      Move&& move) {
   const RoiTask<T>& task = buffers.task;
   const int64_t origin = task.pooled_offset(roi, task.channels.begin), columns = task.columns;
   if (!task.rows_in_lanes) {
-    return move(buffers.pooled, count * columns, origin + blocks[0].row * columns, task.bin_count(), task.channel_count());
+    return move(buffers.pooled, count * columns, origin + blocks[0].row * columns, task.bin_count(),
+                task.channel_count());
   }
   for (int64_t i = 0; i < count; ++i) {
     move(buffers.pooled + i * columns * kLanes<T>, columns, origin + blocks[i].row * columns, columns, blocks[i].lanes);
@@ -130,10 +132,12 @@ void pool_planes(const RoiTask<T>& task, Workspace<T>& workspace) {
     pooler.reduce_rows(roi, blocks, count, runs, [&read_ahead]() C10_ALWAYS_INLINE_ATTRIBUTE { read_ahead.step(); });
     with_block_count<T>(count, [&](auto n) {
       for (int64_t column = 0; column < task.columns; ++column) {
-        pooler.template reduce_columns<n()>(roi.list(task.rows + column), runs.size() * L * L, pooler.pooled + column * L);
+        pooler.template reduce_columns<n()>(roi.list(task.rows + column), runs.size() * L * L,
+                                            pooler.pooled + column * L);
       }
     });
-    for_each_stretch(pooler, roi, blocks, count, [&](auto... stretch) { write_pooled(task, pooler.reducer, stretch...); });
+    for_each_stretch(pooler, roi, blocks, count,
+                     [&](auto... stretch) { write_pooled(task, pooler.reducer, stretch...); });
   });
 }
 

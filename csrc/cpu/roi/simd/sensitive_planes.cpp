@@ -47,7 +47,8 @@ void for_each_stretch(const LineBuffers<T>& buffers, Items<RoiTaps<T>> rois, Mov
   const RoiTask<T>& task = buffers.task;
   for (int64_t i = 0; i < rois.size(); ++i) {
     move(buffers.pooled + i * kLanes<T> * kLanes<T>, task.bins.end - task.bins.begin,
-         task.pooled_offset(rois.first[i], task.channels.begin) + task.bins.begin, task.bin_count(), task.channel_count());
+         task.pooled_offset(rois.first[i], task.channels.begin) + task.bins.begin, task.bin_count(),
+         task.channel_count());
   }
 }
 

@@ -194,8 +194,8 @@ T sum_of_lanes(const Vec<T>& vector) {
 // A packed pixel is `depth` values and then their gradients. Adds to the latter, and returns the sample's dot product
 // with `grad`, still spread over the lanes.
 template <typename T>
-C10_ALWAYS_INLINE bilinear::Interpolated<Vec<T>> backpropagate(typename Taps<T>::View taps, int64_t sample, const T* grad,
-                                                         int64_t depth) {
+C10_ALWAYS_INLINE bilinear::Interpolated<Vec<T>> backpropagate(typename Taps<T>::View taps, int64_t sample,
+                                                               const T* grad, int64_t depth) {
   T* pixels[4];
   Vec<T> weights[4];
   bilinear::Corners<Vec<T>> dots;
