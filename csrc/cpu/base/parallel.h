@@ -12,16 +12,19 @@ namespace mylib::cpu {
 
 class TaskQueue {
  public:
-  explicit TaskQueue(int64_t count) : count_(count) {}
+  // `between_tasks` is called before each task and after the last, so that a benchmark can time them.
+  explicit TaskQueue(int64_t count, void (*between_tasks)() = nullptr) : count_(count), between_tasks_(between_tasks) {}
 
   // Takes a task; false when none is left.
   bool next(int64_t& task) {
+    if (between_tasks_) between_tasks_();
     task = taken_.fetch_add(1, std::memory_order_relaxed);
     return task < count_;
   }
 
  private:
   const int64_t count_;
+  void (*const between_tasks_)();
   std::atomic<int64_t> taken_{0};
 };
 
