@@ -3,6 +3,7 @@
 from mylib import _library  # noqa: F401  (the operators must exist before their rules are registered)
 from mylib.ops._box_iou_rotated import box_iou_rotated
 from mylib.ops._deform_conv2d import DeformConv2d, deform_conv2d
+from mylib.ops._match_boxes import match_boxes
 from mylib.ops._ms_deform_attn import ms_deform_attn
 from mylib.ops._multiclass_nms import Detections, multiclass_nms
 from mylib.ops._multiscale_roi_align import MultiScaleRoIAlign, multiscale_roi_align
@@ -31,6 +32,7 @@ __all__ = [
     "batched_nms",
     "box_iou_rotated",
     "deform_conv2d",
+    "match_boxes",
     "ms_deform_attn",
     "multiclass_nms",
     "multiscale_roi_align",

@@ -1,0 +1,3 @@
+#include "autocast/keep_dtypes.h"
+
+MYLIB_KEEP_DTYPES("match_boxes");
