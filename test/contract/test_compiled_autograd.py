@@ -15,7 +15,8 @@ def test_compiled_autograd_gives_the_eager_gradients(record, device):
         graphs.append(graph)
         return torch.compile(graph, backend="aot_eager", fullgraph=True)
 
-    for seed, count in [(0, 5), (0, 9), (1, 9)]:  # a cached graph must keep neither sizes nor options
+    first, second = record.seeds_with_gradients(2)
+    for seed, count in [(first, 5), (first, 9), (second, 9)]:  # a cached graph must keep neither sizes nor options
         arguments = record.arguments(seed, device=device, count=count)
         with compiled_autograd._enable(compiler):
             actual = record.with_gradients(record.function, arguments)

@@ -1,18 +1,22 @@
 """Derivatives of the first and second order, in both modes, and torch.func."""
 
+from functools import partial
+
 import pytest
 import torch
-from records import as_tuple, assert_matches, tensors_in, upstream_gradient
+from records import as_tuple, assert_matches, map_tensors, tensors_in, upstream_gradient
 from support.calls import over_tensors, requiring_grad
 from torch.autograd import gradcheck, gradgradcheck
 
 from contract import for_records
 
 for_differentiable = for_records(lambda record: record.differentiable)
+for_true_slopes = for_records(lambda record: record.differentiable and record.finite_differences)
 
 
-def differentiable_part(record, seed, device):
+def differentiable_part(record, sample: int, device):
     """A float64 function from the differentiable arguments to the floating results, and those arguments."""
+    seed = record.seeds_with_gradients(sample + 1, "tiny")[-1]
     arguments = requiring_grad(record.arguments(seed, torch.float64, device, "tiny"), record.differentiable)
     call, leaves = over_tensors(record.function, arguments, record.differentiable)
     return lambda *tensors: tuple(r for r in as_tuple(call(*tensors)) if r.is_floating_point()), leaves
@@ -22,14 +26,14 @@ def reordering_slack(device):
     return 0.0 if device == "cpu" else 1e-12
 
 
-@for_differentiable
+@for_true_slopes
 def test_gradcheck_in_both_modes(record, device):
     for seed in range(6):
         call, leaves = differentiable_part(record, seed, device)
         assert gradcheck(call, leaves, check_forward_ad=True, fast_mode=seed > 1, nondet_tol=reordering_slack(device))
 
 
-@for_differentiable
+@for_true_slopes
 def test_gradgradcheck_in_both_modes(record, device):
     for seed in range(6):
         call, leaves = differentiable_part(record, seed, device)
@@ -37,13 +41,31 @@ def test_gradgradcheck_in_both_modes(record, device):
         assert gradgradcheck(call, leaves, check_fwd_over_rev=True, fast_mode=seed > 0, nondet_tol=slack)
 
 
-@for_records()
+@for_differentiable
+def test_gradients_are_the_same_when_they_build_a_graph(record, device):
+    """The kernel may serve the one, and the definition the other."""
+    for seed in record.seeds_with_gradients(3):
+        arguments = requiring_grad(record.arguments(seed, torch.float64, device), record.differentiable)
+        leaves = tensors_in(arguments, record.differentiable)
+        results = [result for result in as_tuple(record.function(**arguments)) if result.requires_grad]
+        actual = torch.autograd.grad(results, leaves, list(map(upstream_gradient, results)), create_graph=True)
+        expected = record.with_gradients(record.function, arguments)[-len(leaves) :]
+        record.assert_gradients_match(actual, expected, arguments, f"seed {seed}")
+
+
+@for_records(lambda record: record.floating and not record.differentiable)
+def test_results_carry_no_gradient(record, device):
+    for seed in range(3):
+        results = as_tuple(record.function(**requiring_grad(record.arguments(seed, device=device))))
+        assert results and not any(result.requires_grad for result in results)
+
+
+@for_differentiable
 def test_only_differentiable_arguments_get_a_gradient(record, device):
-    arguments = record.arguments(device=device)
+    arguments = record.arguments(*record.seeds_with_gradients(1), device=device)
     others = set(arguments) - set(record.differentiable)
     arguments = requiring_grad(arguments)
     results = [result for result in as_tuple(record.function(**arguments)) if result.requires_grad]
-    assert bool(results) == bool(record.differentiable)
     torch.autograd.backward(results, [upstream_gradient(result) for result in results])
     assert all(tensor.grad is None for tensor in tensors_in(arguments, others))
     assert all(tensor.grad is not None for tensor in tensors_in(arguments, record.differentiable))
@@ -51,7 +73,7 @@ def test_only_differentiable_arguments_get_a_gradient(record, device):
 
 @for_differentiable
 def test_each_gradient_can_be_asked_alone(record, device):
-    for seed in range(4):
+    for seed in record.seeds_with_gradients(4):
         arguments = record.arguments(seed, device=device)
         call, tensors = over_tensors(record.function, arguments, record.differentiable)
         together = record.with_gradients(record.function, arguments)[-len(tensors) :]
@@ -59,7 +81,7 @@ def test_each_gradient_can_be_asked_alone(record, device):
             leaves = [tensor.detach().requires_grad_(index == position) for index, tensor in enumerate(tensors)]
             results = [result for result in as_tuple(call(*leaves)) if result.requires_grad]
             alone = torch.autograd.grad(results, leaves[position], [upstream_gradient(result) for result in results])
-            record.assert_matches(alone, expected, arguments, f"seed {seed}, tensor {position}")
+            record.assert_gradients_match(alone, expected, arguments, f"seed {seed}, tensor {position}")
 
 
 @for_records(lambda record: record.differentiable and not record.data_dependent_shape)
@@ -84,18 +106,19 @@ def test_func_grad_jvp_and_jacobians_agree_with_autograd(record, seed, device):
     assert_matches(torch.func.jvp(flat, points, tangents)[1], pushed, 1e-11, "jvp")
 
 
-@for_records(lambda record: not record.data_dependent_shape)
+@for_records(lambda record: record.floating + record.discrete and not record.data_dependent_shape)
 @pytest.mark.parametrize("batch_dim", [0, -1])
 def test_vmap_agrees_with_a_loop(record, batch_dim, device):
-    floating = record.data + record.coordinates
     for seed in range(3):
         arguments = record.arguments(seed, torch.float64, device, count=3)
-        for names in [floating, *([name] for name in floating if tensors_in(arguments, [name]))]:
-            call, tensors = over_tensors(record.function, arguments, names)
-            variants = [[another(tensor, step) for tensor in tensors] for step in range(3)]
-            stacked = [torch.stack(column, batch_dim) for column in zip(*variants, strict=True)]
-            looped = [torch.stack(column) for column in zip(*(as_tuple(call(*v)) for v in variants), strict=True)]
-            record.assert_matches(torch.vmap(call, batch_dim)(*stacked), looped, arguments, f"seed {seed} {names}")
+        present = tuple(name for name in record.floating + record.discrete if tensors_in(arguments, [name]))
+        for names in dict.fromkeys([present, *((name,) for name in present)]):
+            variants = [map_tensors(partial(another, step=step), arguments, names) for step in range(3)]
+            columns = zip(*(tensors_in(variant, names) for variant in variants), strict=True)
+            call, _ = over_tensors(record.function, arguments, names)
+            batched = as_tuple(torch.vmap(call, batch_dim)(*(torch.stack(column, batch_dim) for column in columns)))
+            for variant, *actual in zip(variants, *batched, strict=True):
+                record.assert_matches(actual, record.function(**variant), variant, f"seed {seed} {names}")
 
 
 @for_records(lambda record: record.differentiable and not record.data_dependent_shape)

@@ -22,18 +22,19 @@ def test_every_operator_has_a_record_that_pins_its_schema():
     pinned = {name_in(schema) for record in all_records().values() for schema in record.schemas}
     takes_tensors = {name for name in registered if "Tensor" in str(torch._C._jit_get_schemas_for_operator(name))}
     assert takes_tensors == pinned
-    assert {name.removeprefix("mylib::") for name in pinned if "::_" not in name} == set(all_records())
+    public = {name for name, record in all_records().items() if record.is_public}
+    assert {name.removeprefix("mylib::") for name in pinned if "::_" not in name} == public
 
 
 @for_records()
 def test_schemas_are_the_pinned_ones(record):
-    assert record.name in ops.__all__
+    assert (record.name in ops.__all__) == record.is_public
     assert str(record.operator._schema) in record.schemas
     for schema in record.schemas:
         assert str(getattr(torch.ops.mylib, name_in(schema).removeprefix("mylib::")).default._schema) == schema
 
 
-@for_records()
+@for_records(lambda record: record.is_public)
 def test_schema_mirrors_the_python_function(record):
     def plain(default):
         return list(default) if isinstance(default, tuple) else default
@@ -47,17 +48,22 @@ def test_schema_mirrors_the_python_function(record):
     assert in_schema == in_python
 
 
-@for_records()
+@for_records(lambda record: record.is_public)
 def test_torch_ops_gives_the_functions_result(record, device):
     for seed in range(4):
         arguments = record.arguments(seed, device=device)
         assert_identical(record.operator(**arguments), record.function(**arguments))
 
 
-@for_records(lambda record: record.differentiable)
-def test_backward_is_a_private_operator(record, device):
-    reached = {operator.name() for operator, _ in private_calls(record, record.arguments(device=device))}
-    assert any(name.endswith("_backward") for name in reached)
+@for_records(lambda record: record.private_operators)
+def test_private_operators_are_reached(record, device):
+    samples = (record.arguments(seed, device=device, size="tiny") for seed in range(12))
+    missing = record.private_operators
+    for arguments in samples:
+        missing -= {operator.name() for operator, _ in private_calls(record, arguments)}
+        if not missing:
+            break
+    assert not missing
 
 
 @for_records()

@@ -7,18 +7,17 @@ import sys
 
 import pytest
 import torch
-from records import FLOAT_DTYPES, assert_identical, map_tensors
+from records import assert_identical, map_tensors
 from support import PROJECT_ROOT
 from support.layouts import channels_last
 
 import mylib
-from contract import for_float_dtypes, for_records, selected_records
+from contract import dtypes_of, for_records, for_records_and_dtypes, selected_records
 
 X86_PATHS = ["baseline", "AVX2", "AVX512"]
 
 
-@for_float_dtypes
-@for_records()
+@for_records_and_dtypes()
 def test_same_bits_on_any_number_of_threads(record, dtype):
     for seed in range(4 if dtype == torch.float32 else 1):
         arguments = map_tensors(
@@ -51,7 +50,7 @@ def test_same_bits_twice_with_deterministic_algorithms(record, device, determini
 
 
 def path_samples(record):
-    small = [record.arguments(seed, dtype) for dtype in FLOAT_DTYPES for seed in range(6)]
+    small = [record.arguments(seed, dtype) for dtype in dtypes_of(record) for seed in range(6)]
     return [*small, *(map_tensors(channels_last, sample) for sample in small[::2]), record.arguments(size="large")]
 
 

@@ -1,6 +1,7 @@
 """Meta tensors, opcheck, torch.compile, torch.export, TorchScript and torch.fx."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ from records import assert_identical, map_tensors, tensors_in
 from support import torchscript
 from support.calls import over_tensors, private_calls, requiring_grad
 from support.layouts import LAYOUTS, channels_last
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from contract import for_float_dtypes, for_records
+from contract import for_records, for_records_and_dtypes
 
 # No other dimension of a small sample has these sizes, so torch cannot take them for the same symbol.
 COUNT, OTHER_COUNT = 101, 103
@@ -32,6 +35,11 @@ class Calling(torch.nn.Module):
         return self.function(*[tensors[position] for position in range(self.arity)])
 
 
+def telling_seed(record, position=0):
+    """A seed whose sample has a backward pass, if any has."""
+    return record.seeds_with_gradients(position + 1)[-1] if record.differentiable else position
+
+
 def counted_dims(record, seed):
     """For each tensor of a sample, the dimensions whose size is the count."""
     one, other = (tensors_in(record.arguments(seed, count=count)) for count in (COUNT, OTHER_COUNT))
@@ -43,8 +51,7 @@ def description(tensor):
     return tensor.shape, tensor.dtype, strides if tensor.numel() else None
 
 
-@for_float_dtypes
-@for_records(lambda record: not record.data_dependent_shape)
+@for_records_and_dtypes(lambda record: not record.data_dependent_shape)
 def test_meta_tensors_give_shapes_dtypes_and_strides(record, dtype, device):
     for seed, layout in enumerate([torch.clone, *LAYOUTS, channels_last, channels_last]):
         real, meta = (map_tensors(layout, record.arguments(seed, dtype, place)) for place in (device, "meta"))
@@ -55,32 +62,46 @@ def test_meta_tensors_give_shapes_dtypes_and_strides(record, dtype, device):
 
 @for_records()
 def test_opcheck(record, device):
-    arguments = requiring_grad(record.arguments(1, torch.float64, device), record.differentiable)
+    arguments = requiring_grad(record.arguments(telling_seed(record, 1), torch.float64, device), record.differentiable)
     names = [argument.name for argument in record.operator._schema.arguments if not argument.kwarg_only]
     leading = next((position for position, name in enumerate(names) if name not in arguments), len(names))
     positional = tuple(arguments.pop(name) for name in names[:leading])
     assert set(torch.library.opcheck(record.operator, positional, arguments).values()) == {"SUCCESS"}
 
 
-@for_records(lambda record: len(record.schemas) > 1)
+@for_records(lambda record: record.private_operators)
 def test_opcheck_of_private_operators(record, device):
-    for operator, keywords in private_calls(record, record.arguments(2, device=device)):
+    calls = dict(private_calls(record, record.arguments(telling_seed(record, 2), device=device)))
+    assert calls
+    for operator, keywords in calls.items():
         outcome = torch.library.opcheck(operator, (), keywords, test_utils=("test_schema", "test_faketensor"))
         assert set(outcome.values()) == {"SUCCESS"}
+
+
+@for_records(lambda record: any("::_check_" in schema for schema in record.schemas))
+def test_a_shape_rule_in_python_refuses_bad_input(record):
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    for bad in record.bad_inputs:
+        if not bad.needs_values:
+            arguments = map_tensors(
+                partial(mode.from_tensor, static_shapes=True), bad.applied_to(record.arguments(count=5))
+            )
+            with mode, pytest.raises((RuntimeError, ValueError, IndexError, TypeError), match=bad.message):
+                record.operator(**arguments)
 
 
 @pytest.mark.inductor
 @for_records()
 def test_inductor_compiles_both_passes_once_for_any_count(record, device):
-    compiled = torch.compile(record.function, fullgraph=True, dynamic=True)
+    compiled, seed = torch.compile(record.function, fullgraph=True, dynamic=True), telling_seed(record)
     for count, stance in [(COUNT, "default"), (OTHER_COUNT, "fail_on_recompile"), (2, "fail_on_recompile")]:
-        arguments = record.arguments(device=device, count=count)
+        arguments = record.arguments(seed, device=device, count=count)
         with torch.compiler.set_stance(stance):
             actual = record.with_gradients(compiled, arguments)
         record.assert_matches(actual, record.with_gradients(record.function, arguments), arguments, f"count {count}")
 
 
-@for_records(lambda record: any(name.startswith("boxes") for name in record.data + record.coordinates))
+@for_records(lambda record: any(name.startswith("boxes") for name in record.floating))
 def test_compiles_after_a_filter_on_the_boxes(record, device):
     """The count is then unknown while tracing, as it is after a score threshold or NMS."""
     arguments, dims = record.arguments(device=device, count=7), counted_dims(record, 0)
@@ -117,7 +138,7 @@ def test_exports_with_a_dynamic_count(record, device):
         assert_identical(exported(tensors), call(*tensors), f"count {other}")
 
 
-@for_records()
+@for_records(lambda record: record.is_public)
 def test_function_scripts(record, device):
     scripted = torchscript.script(record.function)
     for seed in range(4):
@@ -133,7 +154,7 @@ def test_module_scripts_and_saves(record, device):
     assert_identical(torch.jit.load(saved)(*inputs), module(*inputs))
 
 
-@for_records()
+@for_records(lambda record: record.is_public)
 def test_function_traces_symbolically(record, device):
     call, tensors = over_tensors(record.function, record.arguments(device=device, count=3))
     traced = torch.fx.symbolic_trace(Calling(call, len(tensors)))

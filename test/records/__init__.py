@@ -36,7 +36,16 @@ import pkgutil
 
 from records._compare import as_tuple, assert_identical, assert_matches
 from records._draw import Draw
-from records._record import FLOAT_DTYPES, Arguments, BadInput, Record, map_tensors, tensors_in, upstream_gradient
+from records._record import (
+    FLOAT_DTYPES,
+    Arguments,
+    BadInput,
+    Record,
+    for_reference,
+    map_tensors,
+    tensors_in,
+    upstream_gradient,
+)
 
 __all__ = [
     "FLOAT_DTYPES",
@@ -48,6 +57,7 @@ __all__ = [
     "as_tuple",
     "assert_identical",
     "assert_matches",
+    "for_reference",
     "map_tensors",
     "tensors_in",
     "upstream_gradient",

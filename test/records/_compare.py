@@ -5,13 +5,16 @@ from torch import Tensor
 
 
 def as_tuple(result) -> tuple[Tensor, ...]:
-    return (result,) if isinstance(result, Tensor) else tuple(result)
+    """The tensors of a result, in order, out of any tuples and lists."""
+    return (result,) if isinstance(result, Tensor) else tuple(tensor for item in result for tensor in as_tuple(item))
 
 
 def assert_matches(actual, expected, tolerance: float, note: str = "") -> None:
     """Indices exactly. Values within `tolerance` of their scale, plus one rounding to the dtype of `actual`."""
     for position, (got, wanted) in enumerate(zip(as_tuple(actual), as_tuple(expected), strict=True)):
         got, wanted = got.detach().cpu(), wanted.detach().cpu()
+        if _are_equal(got, wanted):
+            continue
         slack = 0.0
         if got.is_floating_point() and wanted.is_floating_point():
             scale = wanted.double().nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0.0
@@ -23,7 +26,13 @@ def assert_matches(actual, expected, tolerance: float, note: str = "") -> None:
 def assert_identical(actual, expected, note: str = "") -> None:
     """The same shapes, dtypes and values, with NaN in the same places."""
     for position, (got, wanted) in enumerate(zip(as_tuple(actual), as_tuple(expected), strict=True)):
-        _assert_within(got.detach(), wanted.detach(), 0.0, f"{note} result {position}")
+        if not _are_equal(got, wanted):
+            _assert_within(got.detach(), wanted.detach(), 0.0, f"{note} result {position}")
+
+
+def _are_equal(got: Tensor, wanted: Tensor) -> bool:
+    """The usual case, which torch.testing takes many times as long to see."""
+    return got.dtype == wanted.dtype and got.device == wanted.device and torch.equal(got, wanted)
 
 
 def _assert_within(got: Tensor, wanted: Tensor, slack: float, note: str) -> None:

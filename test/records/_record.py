@@ -1,5 +1,6 @@
 """The record type."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mylib import ops
+from mylib.ops._definition import defined_operators, definition_of
 from records._compare import as_tuple, assert_matches
 from records._draw import Draw, Size
 
@@ -37,6 +40,10 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
+def for_reference(arguments: Arguments) -> Arguments:
+    return map_tensors(lambda tensor: widened(tensor.detach().cpu()), arguments)
+
+
 @dataclass(frozen=True)
 class BadInput:
     """A call that must raise, through the Python function and through torch.ops."""
@@ -55,12 +62,14 @@ class BadInput:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """All that the generic tests need to know of one public operator."""
+    """All that the generic tests need to know of one operator. Its result is a tensor, or tuples and lists of them."""
 
     name: str
-    """The name in `mylib.ops` and in `torch.ops.mylib`."""
+    """The name in `mylib.ops` and in `torch.ops.mylib`. A private operator that a Python function wraps has a record
+    under its own name, such as "_encode_rle", and the tests then call it directly."""
     schemas: tuple[str, ...]
-    """`str(op.default._schema)` of the operator and of each private operator behind it."""
+    """`str(op.default._schema)` of the operator and of each private operator behind it. The samples must reach
+    them all, but for those named `_check_...`, which a shape rule in Python calls to refuse bad input."""
     sample: Callable[[Draw], Arguments]
     """Valid keyword arguments, in a form that both the function and torch.ops take. Over the seeds, samples should
     reach every option and every path of the kernel. See `Draw`."""
@@ -68,12 +77,20 @@ class Record:
     """The operator in plain torch, called with a sample's keywords and differentiated by autograd. It gets float64 or
     float32 CPU tensors (half precision is widened first) and may answer in either. The fuzzer also gives it NaN,
     infinite and huge values that the operator accepted, thousands of times: keep it to milliseconds."""
-    data: tuple[str, ...]
+    data: tuple[str, ...] = ()
     """Arguments (tensors, lists of them or None) that take the dtype under test: features, weights, scores."""
     coordinates: tuple[str, ...] = ()
     """Arguments that may have another floating dtype than the data, and are never narrowed: boxes, offsets."""
+    discrete: tuple[str, ...] = ()
+    """Boolean or integer data, which keeps its dtype: masks, labels. As with the two above, any reordering or
+    repetition of its elements must be valid."""
     differentiable: tuple[str, ...] = ()
-    """Arguments that get a gradient. The suite checks that no other does."""
+    """Arguments that get a gradient whenever a result is floating. The suite checks that no other does."""
+    finite_differences: bool = True
+    """False where the gradient is, on purpose, not the slope of the result."""
+    undecided: Callable[..., Any] | None = None
+    """Called as `reference` is. The elements of a thresholded or argmax result that lie within rounding of the
+    decision, and so may differ: a mask that broadcasts to the result, None, or a tuple of these for several results."""
     bad_inputs: tuple[BadInput, ...]
     torchvision: Callable[..., Any] | None = None
     """torchvision's operator (or torch's own), called with a sample's keywords, in float32 and float64."""
@@ -86,21 +103,48 @@ class Record:
     autocast: tuple[str, ...] = ()
     """Arguments that autocast narrows. All others must reach the kernel as they are."""
     result_dtypes: Callable[[Arguments], tuple[torch.dtype, ...]] | None = None
-    """The dtype of each result. By default int64, or that of the first of `data` for a floating one."""
+    """The dtype of each result. By default the reference's, or that of the first of `data` for a floating one."""
     python_only: tuple[str, ...] = ()
     """Parameters of the Python function that the schema lacks, such as aliases."""
     tolerance: float = 0.0
     """An accuracy that the operator documents, where that is coarser than rounding."""
 
     @property
-    def function(self) -> Callable[..., Any]:
-        from mylib import ops
+    def is_public(self) -> bool:
+        return not self.name.startswith("_")
 
-        return getattr(ops, self.name)
+    @property
+    def function(self) -> Callable[..., Any]:
+        return getattr(ops if self.is_public else torch.ops.mylib, self.name)
 
     @property
     def operator(self) -> torch._ops.OpOverload:
-        return getattr(torch.ops.mylib, self.function.__name__).default
+        return getattr(torch.ops.mylib, self.name).default
+
+    @property
+    def definition(self) -> Callable[..., Any] | None:
+        """The operator's plain-torch definition, as a function of a sample's keywords."""
+        return definition_of(self.name) if self.name in defined_operators() else None
+
+    @property
+    def private_operators(self) -> set[str]:
+        """The qualified names of those that a call or its backward passes can reach."""
+        names = {schema.partition("(")[0] for schema in self.schemas} - {f"mylib::{self.name}"}
+        return {name for name in names if not name.startswith("mylib::_check_")}
+
+    @property
+    def floating(self) -> tuple[str, ...]:
+        return self.data + self.coordinates
+
+    def seeds_with_gradients(self, how_many: int, size: Size = "small") -> list[int]:
+        """The first seeds whose options give a floating result: a threshold, for one, makes it a mask."""
+
+        def has_gradient(seed):
+            return any(r.is_floating_point() for r in as_tuple(self.function(**self.arguments(seed, size=size))))
+
+        seeds = list(itertools.islice(filter(has_gradient, range(20 * how_many)), how_many))
+        assert len(seeds) == how_many, f"too few samples of {self.name} have a floating result"
+        return seeds
 
     def arguments(
         self,
@@ -133,11 +177,11 @@ class Record:
 
     def expected(self, arguments: Arguments) -> tuple[Tensor, ...]:
         """What `with_gradients` should give, by the reference."""
-        return self.with_gradients(self.reference, map_tensors(lambda tensor: widened(tensor.cpu()), arguments))
+        return self.with_gradients(self.reference, for_reference(arguments))
 
     def by_torchvision(self, arguments: Arguments) -> tuple[Tensor, ...]:
         """`expected` by torchvision, less the gradients if it gets those wrong."""
-        arguments = map_tensors(lambda tensor: widened(tensor.cpu()), arguments)
+        arguments = for_reference(arguments)
         if self.torchvision_gradients:
             return self.with_gradients(self.torchvision, arguments)
         return as_tuple(self.torchvision(**arguments))
@@ -147,7 +191,30 @@ class Record:
         double = all(tensor.dtype == torch.float64 for tensor in tensors_in(arguments) if tensor.is_floating_point())
         return max(self.tolerance, 1e-11 if double else 3e-5)
 
+    def undecided_in(self, arguments: Arguments) -> tuple[Tensor | None, ...]:
+        masks = self.undecided(**for_reference(arguments)) if self.undecided else ()
+        return tuple(masks) if isinstance(masks, (tuple, list)) else (masks,)
+
+    def settled(self, actual, expected, arguments: Arguments) -> tuple[Tensor, ...]:
+        """`actual`, with the values of `expected` where they are undecided."""
+        actual, expected = list(as_tuple(actual)), as_tuple(expected)
+        for position, mask in enumerate(self.undecided_in(arguments)):
+            got, wanted = actual[position], expected[position]
+            if mask is not None and got.shape == wanted.shape:
+                actual[position] = torch.where(mask.to(got.device).expand_as(got), wanted.to(got), got)
+        return tuple(actual)
+
     def assert_matches(self, actual, expected, arguments: Arguments, note: str = "") -> None:
+        """Compares results, and any gradients that follow them."""
+        tolerance, note = self.tolerance_for(arguments), f"{self.name} {note}"
+        try:
+            assert_matches(actual, expected, tolerance, note)
+        except AssertionError:
+            if not self.undecided:  # asked only now, since it costs as much as the reference
+                raise
+            assert_matches(self.settled(actual, expected, arguments), expected, tolerance, note)
+
+    def assert_gradients_match(self, actual, expected, arguments: Arguments, note: str = "") -> None:
         assert_matches(actual, expected, self.tolerance_for(arguments), f"{self.name} {note}")
 
 

@@ -1,19 +1,18 @@
 """Rotated boxes as shapely polygons: the exact reference."""
 
 import math
-import warnings
+import unittest
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mylib import ops
 from records import Draw
 from records._nms import clustered
 
 try:
     import shapely
-except ImportError:  # a GPU machine may lack it, and can still compare CUDA with the CPU
+except ImportError:  # a GPU machine may lack it, and can still run the tests that need no reference
     shapely = None
 
 
@@ -32,8 +31,7 @@ def _polygons(boxes: np.ndarray) -> np.ndarray:
 def plain_iou(boxes1: Tensor, boxes2: Tensor, paired: bool = False) -> Tensor:
     first, second = boxes1.detach().double(), boxes2.detach().double()
     if shapely is None:
-        warnings.warn("shapely is missing, so the reference for rotated IoU is mylib's CPU kernel", stacklevel=1)
-        return ops.box_iou_rotated(first, second, paired)
+        raise unittest.SkipTest("the reference for rotated IoU needs shapely")
     first, second = torch.broadcast_tensors(first if paired else first[:, None], second)
     pairs = torch.stack([first, second], -2)
     finite = ((pairs[..., :4].abs().sum(-1) < 1e150) & pairs[..., 4].isfinite()).all(-1)

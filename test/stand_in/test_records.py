@@ -9,9 +9,12 @@ from stand_in import ASCENDING, DESCENDING, SHUFFLED, cuda_kernels, operators_wi
 ORDERS = (ASCENDING, DESCENDING, SHUFFLED)
 
 
-@pytest.fixture(params=all_records())
-def record(request):
-    return all_records()[request.param]
+ON_CUDA = {name: record for name, record in all_records().items() if record.operator.name() in operators_with("CUDA")}
+
+
+def for_records(condition=lambda record: True):
+    chosen = {name: record for name, record in ON_CUDA.items() if condition(record)}
+    return pytest.mark.parametrize("record", chosen.values(), ids=list(chosen))
 
 
 def check_against_reference(record, arguments, order, note, deterministic=False):
@@ -28,12 +31,15 @@ def check_against_cpu(record, arguments, run, deterministic=False):
     return actual, expected
 
 
-def test_every_cpu_kernel_has_a_cuda_kernel(record):
-    names = {schema.partition("(")[0] for schema in record.schemas}
-    assert names & operators_with("CPU") <= operators_with("CUDA")
+@pytest.mark.parametrize("record", all_records().values(), ids=list(all_records()))
+def test_every_operator_has_cuda_kernels_or_runs_on_any_device(record):
+    names = {record.operator.name(), *record.private_operators}
+    has_kernels = names & operators_with("CPU") <= operators_with("CUDA")
+    assert has_kernels or record.operator.name() in operators_with("CompositeExplicitAutograd")
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@for_records()
 def test_matches_the_reference(record, dtype):
     for seed in range(18 if dtype == torch.float32 else 6):
         arguments = record.arguments(seed, dtype)
@@ -42,6 +48,7 @@ def test_matches_the_reference(record, dtype):
         )
 
 
+@for_records(lambda record: record.coordinates)
 def test_coordinates_of_another_dtype(record):
     for seed, (data, coordinates) in enumerate([(torch.float32, torch.float64), (torch.float64, torch.bfloat16)]):
         arguments = record.arguments(seed, data, coordinate_dtype=coordinates)
@@ -65,6 +72,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@for_records()
 def test_any_layout(record, layout):
     for seed in range(20, 26):
         arguments = map_tensors(LAYOUTS[layout], record.arguments(seed, torch.float16 if seed % 3 else torch.float32))
@@ -75,10 +83,12 @@ def test_any_layout(record, layout):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
+@for_records()
 def test_empty_input(record, deterministic):
     check_against_reference(record, record.arguments(count=0), SHUFFLED, "empty", deterministic)
 
 
+@for_records()
 def test_the_same_bits_in_any_order_when_deterministic(record):
     for seed in range(30, 33):
         arguments, results = record.arguments(seed), []
@@ -90,6 +100,7 @@ def test_the_same_bits_in_any_order_when_deterministic(record):
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -1e30], ids=str)
+@for_records(lambda record: record.coordinates)
 def test_hostile_coordinates(record, value):
     def spoil(tensor):
         tensor = tensor.clone(memory_format=torch.contiguous_format)
@@ -102,6 +113,7 @@ def test_hostile_coordinates(record, value):
         check_against_cpu(record, arguments, record.with_gradients, deterministic=seed % 2 == 1)
 
 
+@for_records(lambda record: record.differentiable)
 def test_second_derivatives(record):
     def run(function, arguments):
         arguments = map_tensors(lambda tensor: tensor.detach().requires_grad_(), arguments, record.differentiable)
@@ -112,11 +124,12 @@ def test_second_derivatives(record):
             results = torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
         return results
 
-    for seed in range(3 if record.differentiable else 0):
+    for seed in record.seeds_with_gradients(3, "tiny"):
         check_against_cpu(record, record.arguments(seed, torch.float64, size="tiny"), run)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
+@for_records()
 def test_waits_for_the_device_only_to_learn_a_shape(record, deterministic):
     for seed in range(3):
         with cuda_kernels(deterministic=deterministic, watch_aten=True) as log:
@@ -124,6 +137,7 @@ def test_waits_for_the_device_only_to_learn_a_shape(record, deterministic):
         assert len(log.waits) <= record.data_dependent_shape, log.waits
 
 
+@for_records()
 def test_bad_input(record):
     for bad in record.bad_inputs:
         message = f"device-side assert|{bad.message}" if bad.needs_values else bad.message

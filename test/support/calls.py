@@ -32,19 +32,24 @@ class _CallLog(TorchDispatchMode):
 
 
 def private_calls(record: Record, arguments: Arguments) -> list[tuple[torch._ops.OpOverload, Arguments]]:
-    """The private operators that the forward and two backward passes reach, each with its keyword arguments."""
+    """The record's private operators that its backward passes reach, or its forward, each with its keyword arguments.
+
+    A kernel may serve only the plain backward, so there is one of those beside two that build a graph.
+    """
     arguments = requiring_grad(arguments, record.differentiable)
     leaves = tensors_in(arguments, record.differentiable)
     with _CallLog() as log:
         results = record.function(**arguments)
-        for _ in range(2):
+        for order in (1, 2):
             results = [r for r in torch.utils._pytree.tree_leaves(results) if r is not None and r.requires_grad]
             if results:
                 upstream = [torch.ones_like(result, requires_grad=True) for result in results]
+                if order == 1:
+                    torch.autograd.grad(results, leaves, upstream, retain_graph=True, allow_unused=True)
                 results = torch.autograd.grad(results, leaves, upstream, create_graph=True, allow_unused=True)
                 leaves = leaves + upstream
     return [
         (operator, map_tensors(torch.Tensor.detach, keywords))
         for operator, keywords in log.calls
-        if operator.__name__.startswith("_")
+        if operator.name() in record.private_operators
     ]
