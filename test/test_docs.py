@@ -1,5 +1,6 @@
 """Runs the `python` blocks of each page in order, in a process of their own. Fence a mere fragment as `py`."""
 
+import importlib
 import re
 
 import pytest
@@ -37,3 +38,12 @@ def test_relative_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())
     targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)[^)]*\)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("package", ["mylib", "mylib.ops", "mylib.compat", "mylib.onnx", "mylib.layers"])
+def test_the_api_index_lists_every_public_name(package):
+    section = (PROJECT_ROOT / "docs/api.md").read_text().partition(f"## `{package}`\n")[2].partition("\n## ")[0]
+    first_column = "".join(re.findall(r"(?m)^\|[^|]*", section))
+    listed, public = set(re.findall(r"`(\w+)`", first_column)), importlib.import_module(package)
+    assert set(public.__all__) - listed == set()
+    assert [name for name in listed if not hasattr(public, name)] == []
