@@ -83,9 +83,13 @@ struct SampleAxis {
     return start + G(bin) * bin_size + (G(sample) + G(0.5)) * bin_size / grid;
   }
 
+  // Whether to visit all of a bin's samples, rather than work out which can lie on the map.
+  MYLIB_HOST_DEVICE bool has_few_samples() const { return grid <= 16 || bin_size < grid / 2; }
+  MYLIB_HOST_DEVICE Span all_samples() const { return {0, int64_t(grid)}; }
+
   // A superset of the bin's samples that lie within `radius` of `centre`, whose size does not grow with the box.
   MYLIB_HOST_DEVICE Span samples_near(int64_t bin, double centre, double radius) const {
-    if (grid <= 16 || bin_size < grid / 2) return {0, int64_t(grid)};
+    if (has_few_samples()) return all_samples();
     const double step = double(bin_size) / double(grid), limit = clamped(double(grid), 0.0, 4e18);
     const double first = std::floor((centre - radius - double(start + G(bin) * bin_size)) / step) - 2;
     const double count = std::ceil(2 * radius / step) + 5;
@@ -166,11 +170,13 @@ struct RotatedGrid {
 
   // With `columns_on_map`, a superset of a bin's samples on the map, whose size is of the order of the map's.
   MYLIB_HOST_DEVICE Span rows_on_map(int64_t bin, int64_t height, int64_t width) const {
+    if (rows.has_few_samples()) return rows.all_samples();
     const double centre = (0.5 * (height - 1) - centre_y) * cosine + (0.5 * (width - 1) - centre_x) * sine;
     return rows.samples_near(bin, centre, 0.5 * (height + 1) * std::fabs(cosine) + 0.5 * (width + 1) * std::fabs(sine));
   }
 
   MYLIB_HOST_DEVICE Span columns_on_map(int64_t bin, G v, int64_t height, int64_t width) const {
+    if (columns.has_few_samples()) return columns.all_samples();  // before the divisions, which are slow on a GPU
     const bool height_binds = (height + 1) * std::fabs(cosine) < (width + 1) * std::fabs(sine);
     const double extent = height_binds ? height : width, slope = height_binds ? -sine : cosine;
     const double at_zero = height_binds ? y(v, 0) : x(v, 0);
