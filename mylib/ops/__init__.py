@@ -1,6 +1,7 @@
 """The operators, as functions and as modules."""
 
 from mylib import _library  # noqa: F401  (the operators must exist before their rules are registered)
+from mylib.ops._binary_masks import connected_components, mask_iou, mask_nms, masks_to_boxes
 from mylib.ops._box_iou_rotated import box_iou_rotated
 from mylib.ops._deform_conv2d import DeformConv2d, deform_conv2d
 from mylib.ops._match_boxes import match_boxes
@@ -13,6 +14,7 @@ from mylib.ops._nms_rotated import nms_rotated
 from mylib.ops._ps_roi_align import PSRoIAlign, ps_roi_align
 from mylib.ops._ps_roi_pool import PSRoIPool, ps_roi_pool
 from mylib.ops._reduce import ReduceMax, ReduceMin, reduce_max, reduce_min
+from mylib.ops._rle import decode_rle, encode_rle
 from mylib.ops._roi_align import RoIAlign, roi_align
 from mylib.ops._roi_align_rotated import RoIAlignRotated, roi_align_rotated
 from mylib.ops._roi_pool import RoIPool, roi_pool
@@ -31,7 +33,13 @@ __all__ = [
     "RoIPool",
     "batched_nms",
     "box_iou_rotated",
+    "connected_components",
+    "decode_rle",
     "deform_conv2d",
+    "encode_rle",
+    "mask_iou",
+    "mask_nms",
+    "masks_to_boxes",
     "match_boxes",
     "ms_deform_attn",
     "multiclass_nms",

@@ -1,0 +1,22 @@
+// The overlap of two binary masks, from counts of pixels.
+#pragma once
+
+#include <cstdint>
+
+#include "common/numeric.h"
+
+namespace mylib {
+
+// What the pixels that two masks share are divided by.
+enum class MaskOverlap { kUnion, kFirst, kSmaller };
+
+// It never falls as `shared` grows.
+MYLIB_HOST_DEVICE float mask_overlap(int64_t shared, int64_t first_area, int64_t second_area, MaskOverlap mode) {
+  if (shared == 0) return 0;
+  const int64_t whole = mode == MaskOverlap::kUnion   ? first_area + second_area - shared
+                        : mode == MaskOverlap::kFirst ? first_area
+                                                      : lesser(first_area, second_area);
+  return static_cast<float>(static_cast<double>(shared) / static_cast<double>(whole));
+}
+
+}  // namespace mylib

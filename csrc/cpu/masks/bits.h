@@ -1,0 +1,66 @@
+// From a tensor of binary masks to bits, one mask at a time.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+#include "cpu/base/scratch.h"
+#include "cpu/masks/simd/bits.h"
+
+namespace mylib::cpu {
+
+// [N, H, W] masks. They are read in place if the pixels of a row are adjacent, and otherwise from a copy.
+class MaskStack {
+ public:
+  explicit MaskStack(const at::Tensor& masks)
+      : masks_(is_read_in_place(masks) ? masks : masks.to(at::kBool, false, true, at::MemoryFormat::Contiguous)),
+        data_(static_cast<const char*>(masks_.const_data_ptr())) {}
+
+  int64_t count() const { return masks_.size(0); }
+  int64_t height() const { return masks_.size(1); }
+  int64_t width() const { return masks_.size(2); }
+  bool is_worth_threads() const { return masks_.numel() * masks_.element_size() >= kFewestBytesForThreads; }
+
+  MaskRows rows(int64_t mask, int64_t top, int64_t bottom) const {
+    const int64_t pixel_size = masks_.element_size(), stride = masks_.stride(1);
+    const int64_t offset = masks_.numel() ? (mask * masks_.stride(0) + top * stride) * pixel_size : 0;
+    return {data_ + offset, bottom - top, width(), stride, pixel_size, masks_.is_floating_point()};
+  }
+
+  MaskRows operator[](int64_t mask) const { return rows(mask, 0, height()); }
+
+ private:
+  static constexpr int64_t kFewestBytesForThreads = 1 << 17;
+
+  static bool is_read_in_place(const at::Tensor& masks) {
+    const at::ScalarType dtype = masks.scalar_type();
+    const bool has_plain_zero = c10::isIntegralType(dtype, /*includeBool=*/true) || dtype == at::kFloat ||
+                                dtype == at::kDouble || dtype == at::kHalf || dtype == at::kBFloat16;
+    return has_plain_zero && (masks.stride(2) == 1 || masks.size(2) <= 1);
+  }
+
+  at::Tensor masks_;
+  const char* data_;
+};
+
+// A thread's room for the bits of one mask.
+class BitPlane {
+ public:
+  BitPlane(int64_t height, int64_t width)
+      : words_(height ? words_for(width) : 0), bits_(height * words_), columns_(words_) {}
+
+  // Returns the box around the set pixels. Only the rows within it may be read afterwards.
+  PixelBox pack(const MaskRows& rows) {
+    if (words_ == 0) return {};
+    return with_isa([&](auto isa) { return BitKernels<isa()>::pack(rows, bits_.data(), columns_.data()); });
+  }
+
+  const uint64_t* row(int64_t y) const { return bits_.data() + y * words_; }
+
+ private:
+  int64_t words_;
+  Scratch<uint64_t> bits_, columns_;
+};
+
+}  // namespace mylib::cpu

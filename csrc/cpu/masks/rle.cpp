@@ -1,0 +1,178 @@
+// Masks to run lengths and back. Runs go down the columns while masks are stored by rows, and neither direction
+// transposes a mask.
+//
+// To encode, a row's bits are compared with those of the row above, which marks where 64 columns change at once. Only
+// the marks are sorted into their columns. To decode, the ends of each run are marked in a clear mask, and each row is
+// then combined with the one above. Both work only within the box around the set pixels. Threads share out the masks.
+#include <torch/library.h>
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "cpu/base/parallel.h"
+#include "cpu/base/tensors.h"
+#include "cpu/masks/bits.h"
+#include "cpu/masks/rle_format.h"
+#include "ops/masks/binary_checks.h"
+
+namespace mylib::cpu {
+namespace {
+
+constexpr int64_t kFewestPixelsForThreads = 1 << 17;
+
+class RunFinder {
+ public:
+  RunFinder(int64_t height, int64_t width)
+      : plane_(height, width),
+        // A column changes at most height + 1 times. Lists a power of two apart would compete for places in the cache.
+        list_size_(width ? (height + 1) | 8 : 0),
+        lists_(list_size_ * std::min(width, kWordPixels)) {}
+
+  const std::vector<int64_t>& lengths_of(const MaskRows& rows) {
+    const PixelBox box = plane_.pack(rows);
+    runs_.clear();
+    for (int64_t word = box.first_word(); word < box.end_word(); ++word) append_changes(box, word, rows.height);
+    const int64_t pixels = rows.height * rows.width;
+    if (runs_.empty() || runs_.back() != pixels) runs_.push_back(pixels);
+    std::adjacent_difference(runs_.begin(), runs_.end(), runs_.begin());
+    return runs_;
+  }
+
+ private:
+  // Appends the positions, counted by columns, at which the 64 columns of `word` change.
+  void append_changes(const PixelBox& box, int64_t word, int64_t height) {
+    const int64_t list_size = list_size_;
+    int64_t sizes[kWordPixels] = {};
+    uint64_t above = 0;
+    const auto note_changes = [&](int64_t y, uint64_t bits) {
+      for (uint64_t changed = bits ^ above; changed; changed &= changed - 1) {
+        const int column = __builtin_ctzll(changed);
+        lists_[column * list_size + sizes[column]++] = y;
+      }
+      above = bits;
+    };
+    for (int64_t y = box.top; y < box.bottom; ++y) note_changes(y, plane_.row(y)[word]);
+    note_changes(box.bottom, 0);
+
+    for (int64_t column = 0; column < kWordPixels; ++column) {
+      if (sizes[column] == 0) continue;
+      const int64_t origin = (word * kWordPixels + column) * height;
+      const int64_t* rows = &lists_[column * list_size];
+      const bool continues_last_run = !runs_.empty() && runs_.back() == origin + rows[0];
+      if (continues_last_run) runs_.pop_back();
+      for (int64_t i = continues_last_run; i < sizes[column]; ++i) runs_.push_back(origin + rows[i]);
+    }
+  }
+
+  BitPlane plane_;
+  int64_t list_size_;
+  Scratch<int64_t> lists_;     // for each of 64 columns, the rows at which it changes
+  std::vector<int64_t> runs_;  // first where they end, then their lengths
+};
+
+// `form` turns a mask's lengths into its part of the result.
+template <typename Count, typename Form>
+std::tuple<at::Tensor, at::Tensor> encode(const MaskStack& stack, Form form) {
+  std::vector<std::vector<Count>> parts(stack.count());
+  const auto encode_masks = [&](TaskQueue& tasks) {
+    RunFinder finder(stack.height(), stack.width());
+    for (int64_t mask; tasks.next(mask);) parts[mask] = form(finder.lengths_of(stack[mask]));
+  };
+  parallel_workers(stack.count(), encode_masks, stack.is_worth_threads());
+
+  at::Tensor spans = empty_output({stack.count(), 2}, at::kLong);
+  int64_t *bound = spans.mutable_data_ptr<int64_t>(), total = 0;
+  for (const auto& part : parts) {
+    *bound++ = total;
+    *bound++ = total += part.size();
+  }
+  at::Tensor counts = empty_output({total}, c10::CppTypeToScalarType<Count>::value);
+  Count* next = counts.mutable_data_ptr<Count>();
+  for (const auto& part : parts) next = std::copy(part.begin(), part.end(), next);
+  return {counts, spans};
+}
+
+std::tuple<at::Tensor, at::Tensor> encode_rle(const at::Tensor& masks, bool compressed) {
+  checks::check_binary_masks("encode_rle", "masks", masks);
+  const MaskStack stack(masks);
+  if (compressed) return encode<uint8_t>(stack, rle::compress);
+  return encode<int64_t>(stack, [](const std::vector<int64_t>& lengths) { return lengths; });
+}
+
+template <typename Count>
+void check_runs(const Count* begin, const Count* end, int64_t mask, int64_t height, int64_t width) {
+  int64_t left = height * width;
+  rle::for_each_run(begin, end, mask, [&](int64_t length) {
+    TORCH_CHECK_VALUE(length >= 0, "decode_rle: the counts of mask ", mask, " must not be negative, got ", length);
+    TORCH_CHECK_VALUE(length <= left, "decode_rle: the counts of mask ", mask, " must add up to ", height, " x ", width,
+                      " = ", height * width, ", got at least ", uint64_t(height * width - left) + length);
+    left -= length;
+  });
+  TORCH_CHECK_VALUE(left == 0, "decode_rle: the counts of mask ", mask, " must add up to ", height, " x ", width, " = ",
+                    height * width, ", got ", height * width - left);
+}
+
+// The runs have been checked, and the mask has pixels.
+template <typename Count>
+void draw_runs(const Count* begin, const Count* end, int64_t height, int64_t width, uint8_t* mask) {
+  std::fill_n(mask, height * width, 0);
+  PixelBox marked{width, height, 0, 0};
+  int64_t x = 0, y = 0;
+  bool set = true;
+  rle::for_each_run(begin, end, 0, [&](int64_t length) {
+    set = !set;
+    if (!set) {
+      y += length;
+      // Positions fit 32 bits, whose division is much the faster.
+      if (y >= height) x += uint32_t(y) / uint32_t(height), y = uint32_t(y) % uint32_t(height);
+      return;
+    }
+    while (length > 0) {
+      const int64_t stop = std::min(y + length, height);
+      mask[y * width + x] ^= 1;
+      if (stop < height) mask[stop * width + x] ^= 1;
+      marked = {std::min(marked.left, x), std::min(marked.top, y), x + 1, std::max(marked.bottom, stop)};
+      length -= stop - y;
+      x += stop == height;
+      y = stop == height ? 0 : stop;
+    }
+  });
+  marked.bottom = std::min(marked.bottom + 1, height);  // to clear the marks below the last pixels
+  with_isa([&](auto isa) { BitKernels<isa()>::fill_down(mask, width, marked); });
+}
+
+template <typename Count>
+at::Tensor decode(const at::Tensor& counts, const at::Tensor& spans, int64_t height, int64_t width) {
+  const Count* all = counts.const_data_ptr<Count>();
+  const int64_t *bounds = spans.const_data_ptr<int64_t>(), count = spans.size(0);
+  for (int64_t mask = 0; mask < count; ++mask) {
+    const int64_t begin = bounds[2 * mask], end = bounds[2 * mask + 1];
+    TORCH_CHECK_VALUE(0 <= begin && begin <= end && end <= counts.numel(), "decode_rle: spans[", mask,
+                      "] must be a range within the ", counts.numel(), " counts, got [", begin, ", ", end, "]");
+    check_runs(all + begin, all + end, mask, height, width);
+  }
+  at::Tensor masks = empty_output({count, height, width}, at::kBool);
+  if (masks.numel() == 0) return masks;
+  auto* pixels = static_cast<uint8_t*>(masks.mutable_data_ptr());
+  const auto draw = [&](int64_t mask) {
+    draw_runs(all + bounds[2 * mask], all + bounds[2 * mask + 1], height, width, pixels + mask * height * width);
+  };
+  parallel_tasks(count, draw, masks.numel() >= kFewestPixelsForThreads);
+  return masks;
+}
+
+at::Tensor decode_rle(const at::Tensor& counts, const at::Tensor& spans, at::IntArrayRef size) {
+  checks::check_decode_rle(counts, spans, std::vector<c10::SymInt>(size.begin(), size.end()));
+  const auto decoder = counts.scalar_type() == at::kByte ? decode<uint8_t> : decode<int64_t>;
+  return decoder(counts.contiguous(), spans.contiguous(), size[0], size[1]);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(mylib, CPU, m) {
+  m.impl("_encode_rle", TORCH_FN(encode_rle));
+  m.impl("_decode_rle", TORCH_FN(decode_rle));
+}
+
+}  // namespace mylib::cpu
