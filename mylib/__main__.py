@@ -1,15 +1,17 @@
-"""Prints what a bug report needs: `python -m mylib`."""
+"""`python -m mylib` prints what a bug report needs. `python -m mylib run` runs a program under `accelerate`."""
 
 from __future__ import annotations
 
 import importlib.metadata
 import platform
+import sys
 
 import torch
 
 import mylib
 from mylib._library import build_info, library_path
 from mylib._torch import all_operator_names, has_kernel
+from mylib.compat import _run
 
 _KEYS = (
     "CPU",
@@ -69,4 +71,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["run"]:
+        sys.exit(_run.main(sys.argv[2:]))
     main()

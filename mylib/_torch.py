@@ -6,6 +6,7 @@ place and raises when it is used, so only the feature that needs the name is los
 
 import functools
 import importlib
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
@@ -37,6 +38,7 @@ _PLACES = {
     "are_transforms_active": "torch:_C._are_functorch_transforms_active",
     "has_compatible_shallow_copy_type": "torch:_has_compatible_shallow_copy_type",
     "is_batched_tensor": "torch:_C._functorch.is_batchedtensor",
+    "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "is_legacy_batched_tensor": "torch:_C._functorch.is_legacy_batchedtensor",
     "unsafe_view": "torch:ops.aten._unsafe_view.default",
     # Tracing on fake tensors
@@ -104,6 +106,15 @@ def schema_of(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
+def remove_registrations(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def is_exporting() -> bool:
+    # Inside torch.compile, older releases say `is_exporting()` whatever the flag behind it says.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts the writes to a tensor."""
     return tensor._version
@@ -133,6 +144,11 @@ def constant_under_compile(function: _Item) -> _Item:
     """`torch.compiler.assume_constant_result`, without importing Dynamo along with mylib."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def forget_parameters(function: Any) -> None:
+    """Dynamo remembers a function's parameters, even after the function has been given other code."""
+    getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(function, None)
 
 
 def translator_of(context: Any) -> Any:

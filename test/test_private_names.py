@@ -12,7 +12,7 @@ from mylib import _torch
 
 PACKAGE = PROJECT_ROOT / "mylib"
 SOURCES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py") if path != PACKAGE / "_torch.py"}
-NOT_YET = ("compat", "onnx")
+NOT_YET = ("onnx",)
 
 
 def is_private(name):

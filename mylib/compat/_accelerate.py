@@ -1,83 +1,70 @@
 """`accelerate` and its handle."""
 
-import dataclasses
+import fnmatch
+import importlib
+import sys
 import threading
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
+from types import ModuleType
+from typing import NamedTuple
 
 from torch import nn
 
+from mylib._imports import AfterImport
 from mylib._library import build_info
-from mylib.compat import _routing, _torchvision, _transformers
-from mylib.compat._patches import Patch, Undo, Unreachable
+from mylib.compat import _model, clients
+from mylib.compat._functions import Undo, Unreachable
+from mylib.compat._log import Log
+from mylib.compat._patches import PATCHES, Patch
+from mylib.compat._routing import ROUTER
 
-_MAX_LISTED = 20
 
-
-@dataclasses.dataclass
-class _Installed:
+class _Installed(NamedTuple):
     undo: Undo
-    holders: int = 0
+    holders: set[Log]
 
 
 _lock = threading.RLock()
 _installed: dict[object, _Installed] = {}
-_handles: list["Acceleration"] = []
 
 
 class Acceleration:
     """What `accelerate` returns. The switch stays in force until `undo()` or the end of a `with` block.
+
+    A copy of the handle has the report so far, and holds nothing.
 
     Attributes:
         calls: how often mylib has run in place of each function.
         differences: with `check=True`, the first 1,000 calls whose two results differed.
     """
 
-    def __init__(self, model: nn.Module | None, check: bool, cuda: bool) -> None:
-        self._log = _routing.Log(check)
-        self.calls, self.differences = self._log.calls, self._log.differences
-        self._devices = ("cpu", "cuda") if cuda and build_info["cuda"] else ("cpu",)
-        self._held: list[Patch] = []
-        self._notes = ["quantised tensors, and tensors on other devices"]
-        if "cuda" not in self._devices:
-            self._notes.append(f"CUDA tensors: {'mylib was built without CUDA' if cuda else 'pass cuda=True'}")
+    def __init__(self, model: nn.Module | None, check: bool, cuda: bool, export: bool = False) -> None:
+        log = self._log = Log(check, export, ("cpu", "cuda") if cuda and build_info["cuda"] else ("cpu",))
+        self.calls, self.differences = log.calls, log.differences
+        log.unreached["quantised tensors, and tensors on other devices"] = "they go to the original"
+        if "cuda" not in log.devices:
+            log.unreached["CUDA tensors"] = "mylib was built without CUDA" if cuda else "pass cuda=True"
+        try:
+            # A saved TorchScript model calls its kernels without importing it.
+            importlib.import_module("torchvision.ops")
+        except (ImportError, RuntimeError, OSError) as error:
+            log.unreached["torchvision"] = f"it cannot be imported ({error})"
         with _lock:
-            _handles.append(self)
+            ROUTER.serve((*ROUTER.logs, log))
+            _IMPORTS.start()
             try:
-                for patch in self._patches(model):
-                    self._hold(patch)
+                for name, module in list(sys.modules.items()):
+                    if _is_of_a_client(name) and module is not None:
+                        _apply(_patches_for(name), module, log)
+                if model is not None:
+                    _switch_model(model, log)
             except BaseException:
                 self.undo()
                 raise
-            self._switched = Counter(patch.name for patch in self._held)
-            _publish()
-
-    def _patches(self, model: nn.Module | None) -> Iterator[Patch]:
-        yield from _torchvision.patches(self._devices, self._notes)
-        if model is not None:
-            yield from _transformers.patches(model, self._notes)
-
-    def _hold(self, patch: Patch) -> None:
-        if patch.place not in _installed:
-            try:
-                _installed[patch.place] = _Installed(patch.install())
-            except Unreachable as reason:
-                self._notes.append(f"{patch.name}: {reason}")
-                return
-        _installed[patch.place].holders += 1
-        self._held.append(patch)
 
     def undo(self) -> None:
         """Gives back what this call switched, except what another call of `accelerate` still holds."""
-        with _lock:
-            if self in _handles:
-                _handles.remove(self)
-            while self._held:
-                place = self._held.pop().place
-                _installed[place].holders -= 1
-                if not _installed[place].holders:
-                    _installed.pop(place).undo()
-            _publish()
+        _release(self._log)
 
     def __enter__(self) -> "Acceleration":
         return self
@@ -86,45 +73,85 @@ class Acceleration:
         self.undo()
 
     def report(self) -> str:
-        """What is switched, what is out of reach and, with `check=True`, what differed."""
-        switched = [name + (f" ({count} modules)" if count > 1 else "") for name, count in self._switched.items()]
-        sections = {
-            f"Switched to mylib{'' if self in _handles else ' (undone since)'}": switched,
-            "Out of reach": list(dict.fromkeys(self._notes)),
-            "Calls": [f"{name}: {count}" for name, count in self.calls.items()],
-        }
-        if self._log.check:
-            found = list(map(str, self.differences[:_MAX_LISTED]))
-            sections[f"Differences ({self._log.difference_count} in {self._log.compared} compared calls)"] = found
-            sections["Not compared"] = [f"{reason}: {count} calls" for reason, count in self._log.skipped.items()]
-        return "\n".join(
-            line for title, lines in sections.items() for line in (f"{title}:", *(f"  {x}" for x in lines or ["none"]))
-        )
+        """What is switched, what is out of reach, which calls the original ran, and any differences."""
+        live = self._log in ROUTER.logs
+        return self._log.report([name for name in clients.LIBRARIES if live and name not in sys.modules], not live)
 
 
-def _publish() -> None:
-    _routing.ROUTER.logs = tuple(handle._log for handle in _handles)
-    _routing.ROUTER.devices = tuple({device for handle in _handles for device in handle._devices})
+def _is_of_a_client(name: str) -> bool:
+    return name.partition(".")[0] in clients.LIBRARIES
 
 
-def accelerate(model: nn.Module | None = None, *, check: bool = False, cuda: bool = False) -> Acceleration:
-    """Runs torchvision's NMS, RoI pooling and deformable convolution on mylib, in the whole process.
+def _patches_for(name: str) -> list[Patch]:
+    clients.load(name.partition(".")[0])
+    return [patch for patch in PATCHES if fnmatch.fnmatchcase(name, patch.modules)]
+
+
+def _apply(patches: Iterable[Patch], module: ModuleType, log: Log) -> None:
+    for patch in patches:
+        for change in patch.changes(module, log):
+            try:
+                if change.place not in _installed:
+                    _installed[change.place] = _Installed(change.install(), set())
+            except Unreachable as reason:
+                log.unreached[change.label] = str(reason)
+                continue
+            if log not in _installed[change.place].holders:
+                _installed[change.place].holders.add(log)
+                log.switched.append(change.label)
+
+
+def _switch_model(model: nn.Module, log: Log) -> None:
+    for library in clients.LIBRARIES:
+        clients.load(library)
+    for module in _model.source_modules(model):
+        _apply([patch for patch in PATCHES if patch.in_models], module, log)
+    log.unreached |= _model.unreached_attention(model)
+
+
+def _switch_imported(module: ModuleType) -> None:
+    if patches := _patches_for(module.__name__):
+        with _lock:
+            for log in ROUTER.logs:
+                _apply(patches, module, log)
+
+
+_IMPORTS = AfterImport(_is_of_a_client, _switch_imported)
+
+
+def _release(log: Log) -> None:
+    with _lock:
+        ROUTER.serve(tuple(other for other in ROUTER.logs if other is not log))
+        for place, installed in reversed(list(_installed.items())):
+            installed.holders.discard(log)
+            if not installed.holders:
+                _installed.pop(place).undo()
+        if not ROUTER.logs:
+            _IMPORTS.stop()
+
+
+def accelerate(
+    model: nn.Module | None = None, *, check: bool = False, cuda: bool = False, export: bool = False
+) -> Acceleration:
+    """Runs the box, mask and sampling code of torchvision and other libraries on mylib, in the whole process.
 
     Args:
-        model: a Hugging Face transformers model, whose deformable attention is switched too.
+        model: the report then covers its deformable attention. Attention that was copied from transformers into the
+            model's own source is switched too.
         check: also run the original on every call, and warn of and record any difference.
         cuda: also switch CUDA tensors.
+        export: let `torch.export` record mylib's operators. What it saves then needs mylib.
 
     Returns:
         A handle with `undo()` and `report()`, which is also a context manager. Dropping it changes nothing.
     """
     if not isinstance(model, nn.Module | None):
         raise TypeError(f"accelerate: model must be an nn.Module or None, got {type(model).__name__}")
-    return Acceleration(model, check, cuda)
+    return Acceleration(model, check, cuda, export)
 
 
 def undo_all() -> None:
     """Undoes every call of `accelerate`, those whose handle was dropped included."""
     with _lock:
-        for handle in reversed(_handles.copy()):
-            handle.undo()
+        for log in reversed(ROUTER.logs):
+            _release(log)

@@ -1,49 +1,152 @@
-"""One reversible change to another library."""
+"""What a client declares: reversible changes to the modules of another library."""
 
+import dataclasses
+import fnmatch
 import functools
 import inspect
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple, TypeVar
 
-Undo = Callable[[], None]
+from mylib.compat._functions import Parameters, Undo, Unreachable, copy_of, redirect
+from mylib.compat._log import Log
+from mylib.compat._pair import Arguments, Pair
+from mylib.compat._probe import Sample
+from mylib.compat._routing import Route
+
+Probe = Callable[[Sample, Any], Iterable[Arguments]]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Unreachable(Exception):
-    """The other library lacks something that a patch relies on."""
+class Change(NamedTuple):
+    label: str
+    """In the report."""
+    place: object
+    """What it changes. Changes with one place are installed once, and undone when the last holder lets go."""
+    install: Callable[[], Undo]
+    """It may raise `Unreachable`."""
 
 
 class Patch(NamedTuple):
-    name: str
-    """In the report."""
-    place: object
-    """What it changes. Patches with one place are installed once, and undone when the last holder lets go."""
-    install: Callable[[], Undo]
+    modules: str
+    """A module's name, or a pattern with `*`."""
+    changes: Callable[[ModuleType, Log], Iterable[Change]]
+    path: str = ""
+    in_models: bool = False
 
 
-def require_parameters(function: Any, expected: str) -> None:
-    if not callable(function):
-        raise Unreachable("this version lacks it")
-    found = " ".join(inspect.signature(function).parameters)
-    if found != expected:
-        raise Unreachable(f"this version takes ({found}), expected ({expected})")
+PATCHES: list[Patch] = []
 
 
-def replace_function(module: ModuleType, name: str, parameters: str, replacement: Callable[..., Any]) -> Undo:
-    """Makes `module.name(...)` call `replacement(original, ...)`."""
-    original: Any = getattr(module, name, None)
-    require_parameters(original, parameters)
+def patches(modules: str) -> Callable[[_Function], _Function]:
+    """For changes that `replaces` cannot make. The decorated function is a `Patch.changes`."""
 
-    def switched(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
+    def register(changes: _Function) -> _Function:
+        PATCHES.append(Patch(modules, changes))
+        return changes
 
-    functools.update_wrapper(switched, original, updated=())
-    # TorchScript gets the original: what it compiles outlives `undo`, and may be loaded where mylib is absent.
-    switched.__prepare_scriptable__ = lambda: getattr(original, "__original_fn", original)  # type: ignore[attr-defined]
-    setattr(module, name, switched)
+    return register
 
-    def undo() -> None:
-        if getattr(module, name) is switched:
-            setattr(module, name, original)
 
-    return undo
+def replaces(
+    modules: str,
+    path: str,
+    probe: Probe,
+    *,
+    name: str | None = None,
+    flips: float = 0.0,
+    is_safe: Callable[[Arguments], bool] | None = None,
+    eager_only: bool = False,
+    export_only: bool = False,
+    in_models: bool = False,
+) -> Callable[[_Function], _Function]:
+    """Makes the decorated function run in place of another library's. `mylib.compat.clients` tells how.
+
+    Args:
+        modules: the name of the module that holds the function, or a pattern with `*`.
+        path: "function", "Class.method", or a pattern for the class, as in "*.method". What a pattern does not find is
+            passed over. Otherwise the report says that this version lacks it.
+        probe: `probe(sample, owner)` yields the arguments of tiny calls. `owner` is the class, or else the module.
+        name: under which calls are counted, if not the function's own.
+        flips: the share of the pixels of a mask or label map that rounding may change.
+        is_safe: says of a call's arguments whether the original survives them. If not, `check=True` does not run it.
+        eager_only: the replacement branches on values, so torch.compile and torch.export get the original.
+        export_only: it runs only in torch.export, under `accelerate(export=True)`.
+        in_models: it is also looked for in the modules that define the classes of `accelerate(model)`.
+    """
+
+    def register(replacement: _Function) -> _Function:
+        settings = {"flips": flips, "is_safe": is_safe, "eager_only": eager_only, "export_only": export_only}
+        replacing = _Replacement(replacement, Parameters(replacement), probe, name, settings)
+
+        def changes(module: ModuleType, log: Log) -> Iterator[Change]:
+            if export_only and not log.export:
+                return
+            found = list(_find(module, path))
+            for owner, found_path, function in found:
+                label = f"{module.__name__}.{found_path}"
+                yield Change(label, function, functools.partial(replacing.install, label, owner, function))
+            if not found and module.__name__ == modules and "*" not in path:
+                log.unreached[f"{modules}.{path}"] = "this version lacks it"
+
+        PATCHES.append(Patch(modules, changes, path, in_models))
+        return replacement
+
+    return register
+
+
+def _find(module: ModuleType, path: str) -> Iterator[tuple[Any, str, Any]]:
+    """It reads `vars`, which neither wakes a lazy module nor finds what a class inherits."""
+    classes, _, name = path.rpartition(".")
+    owners: dict[str, Any] = {"": module}
+    if classes:
+        owners = {
+            f"{key}.": value
+            for key, value in list(vars(module).items())
+            if issubclass(type(value), type)
+            and (key == classes or (value.__module__ == module.__name__ and fnmatch.fnmatchcase(key, classes)))
+        }
+    for prefix, owner in owners.items():
+        if (found := vars(owner).get(name)) is not None:
+            yield owner, prefix + name, found.__func__ if isinstance(found, (staticmethod, classmethod)) else found
+
+
+@dataclasses.dataclass
+class _Replacement:
+    function: Callable[..., Any]
+    parameters: Parameters
+    probe: Probe
+    name: str | None
+    settings: dict[str, Any]
+
+    def install(self, label: str, owner: Any, function: Any) -> Undo:
+        if not isinstance(function, FunctionType):
+            raise Unreachable(f"it is a {type(function).__name__} here, not a Python function")
+        original, replacement = copy_of(function), self.function
+        parameters = Parameters(original)
+        parameters.require_served_by(self.parameters)
+
+        def ours(arguments: Arguments) -> Any:
+            return replacement(lambda **changed: theirs({**arguments, **changed}), **arguments)
+
+        def theirs(arguments: Arguments) -> Any:
+            # By position where it can: a decorator may look for `self` there.
+            rest = {key: value for key, value in arguments.items() if key not in parameters.positional}
+            return original(*[arguments[key] for key in parameters.positional], **rest)
+
+        def probes() -> Iterator[Arguments]:
+            for call in self.probe(Sample(), owner):
+                known = {key: value for key, value in call.items() if parameters.takes_any or key in parameters.names}
+                yield {**parameters.defaults, **known}
+
+        def surroundings() -> tuple[object, ...]:
+            neighbours = getattr(inspect.unwrap(original), "__globals__", {})
+            return replacement, original.__code__, *vars(owner).values(), *neighbours.values()
+
+        route = Route(Pair(label, self.name or label, ours, theirs, probes, surroundings, **self.settings))
+
+        def handle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            arguments = parameters.bind(args, kwargs)
+            return original(*args, **kwargs) if arguments is None else route(arguments)
+
+        return redirect(function, original, handle)

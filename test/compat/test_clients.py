@@ -1,6 +1,9 @@
 """Whole models of other packages give the same results with the switch on."""
 
 import copy
+import functools
+import importlib
+import inspect
 import pickle
 
 import pytest
@@ -83,9 +86,12 @@ def transformer(family):
     if family == "Deformable DETR":
         config = hf.DeformableDetrConfig(backbone_config=hf.ResNetConfig(**stages), encoder_layers=1, **sizes)
         model = hf.DeformableDetrForObjectDetection(config)
-    elif family == "RT-DETR":
+    elif family != "Mask2Former":
         sizes |= {"encoder_in_channels": [16, 24, 32], "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
-        model = hf.RTDetrForObjectDetection(hf.RTDetrConfig(backbone_config=hf.RTDetrResNetConfig(**stages), **sizes))
+        sizes |= {"decoder_n_points": [3, 6, 3]} if family == "D-FINE" else {}
+        name = {"RT-DETR": "RTDetr", "RT-DETRv2": "RTDetrV2", "D-FINE": "DFine"}[family]
+        config = getattr(hf, f"{name}Config")(backbone_config=hf.RTDetrResNetConfig(**stages), **sizes)
+        model = getattr(hf, f"{name}ForObjectDetection")(config)
     else:
         resnet = hf.ResNetConfig(**{**stages, "out_indices": [1, 2, 3, 4]})
         sizes = dict.fromkeys(["feature_size", "mask_feature_size", "hidden_dim", "dim_feedforward"], 32)
@@ -98,6 +104,9 @@ def transformer(family):
     return model.eval()
 
 
+ATTENTION_LAYERS = {"Deformable DETR": 3, "RT-DETR": 2, "RT-DETRv2": 2, "D-FINE": 2, "Mask2Former": 1}
+
+
 def outputs_and_gradients(model):
     result = model(pixel_values=photo(96))
     output = result.last_hidden_state if "last_hidden_state" in result else result.pixel_decoder_last_hidden_state
@@ -105,28 +114,77 @@ def outputs_and_gradients(model):
     return output, torch.autograd.grad(output.sin().sum(), offsets)
 
 
-@pytest.mark.parametrize(("family", "layers"), [("Deformable DETR", 3), ("RT-DETR", 2), ("Mask2Former", 1)])
+@pytest.mark.parametrize(("family", "layers"), ATTENTION_LAYERS.items())
 def test_deformable_attention_of_transformers_models(family, layers):
     model = transformer(family)
     expected = outputs_and_gradients(model)
-    with mylib.accelerate(model, check=True) as handle:
+    with mylib.accelerate(check=True) as handle:
         got = outputs_and_gradients(model)
     assert handle.calls == {"deformable attention": layers}
     assert f"Differences (0 in {2 * layers} compared calls)" in handle.report()
     for ours, theirs in zip((got[0], *got[1]), (expected[0], *expected[1]), strict=True):
         assert_close(ours, theirs, rtol=0, atol=1e-3 * theirs.abs().max().item())
-    with mylib.accelerate() as other:
-        assert_close(outputs_and_gradients(model), expected, rtol=0, atol=0)
-    assert not other.calls
+    assert_close(outputs_and_gradients(model), expected, rtol=0, atol=0)
+    report = mylib.accelerate(model).report()
+    assert "way of its own" not in report and "has no deformable attention" not in report
 
 
-def test_a_switched_model_can_be_copied_and_other_models_are_reported():
+def test_copies_of_a_switched_model_hold_nothing_of_mylib():
     model = transformer("Deformable DETR")
     with mylib.accelerate(model) as handle:
+        stored = pickle.dumps(model)
+        duplicates = copy.deepcopy(model), pickle.loads(stored)
         expected = outputs_and_gradients(model)
-        for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        for duplicate in duplicates:
             assert_close(outputs_and_gradients(duplicate), expected)
+    for duplicate in duplicates:
+        assert not any("forward" in vars(module) for module in duplicate.modules())
     assert handle.calls == {"deformable attention": 9}
+    assert b"mylib" not in stored
+
+
+def test_attention_that_the_first_release_pickled_still_runs():
+    model = transformer("RT-DETR")
+    expected = outputs_and_gradients(model)
+    stored_forward = pickle.loads(b"cmylib.compat._transformers\n_forward\n.")
+    for module in model.modules():
+        if type(module).__name__ == "MultiScaleDeformableAttention":
+            module.forward = functools.partial(stored_forward, module)
+    assert_close(outputs_and_gradients(model), expected)
+
+
+def test_attention_that_was_copied_into_a_models_own_source(tmp_path, monkeypatch):
+    source = inspect.getsource(hf.models.mask2former.modeling_mask2former.multi_scale_deformable_attention)
+    (tmp_path / "own_model.py").write_text(
+        f"import torch\nfrom torch import Tensor, nn\n{source}\nclass OwnDeformableAttention(nn.Module):\n"
+        "    def forward(self, *args): return multi_scale_deformable_attention(*args)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    model = importlib.import_module("own_model").OwnDeformableAttention()
+    inputs = torch.randn(1, 6, 2, 3), [(2, 3)], torch.rand(1, 4, 2, 1, 2, 2), torch.rand(1, 4, 2, 1, 2)
+    expected = model(*inputs)
+    with mylib.accelerate(model) as handle:
+        assert_close(model(*inputs), expected)
+    assert handle.calls == {"deformable attention": 1} and "way of its own" not in handle.report()
+
+
+def test_the_report_on_other_models_is_true():
+    class Sampler(nn.Module):
+        def forward(self, x, grid):
+            return nn.functional.grid_sample(x, grid)
+
     assert "Linear has no deformable attention" in mylib.accelerate(nn.Linear(1, 1)).report()
-    own = type("OwnDeformableAttention", (nn.Module,), {})()
-    assert "OwnDeformableAttention: it samples in a way of its own" in mylib.accelerate(own).report()
+    assert "has no deformable attention" not in mylib.accelerate(Sampler()).report()
+    own = type("MSDeformAttn", (Sampler,), {})()
+    assert "MSDeformAttn: it samples in a way of its own" in mylib.accelerate(own).report()
+
+
+@pytest.mark.filterwarnings("ignore:.*create_unbacked_symint")
+@torch.no_grad()
+def test_ssd_exports_on_request():
+    anchors = detection.anchor_utils.DefaultBoxGenerator([[2]])
+    model, image = detection.ssd.SSD(nn.Conv2d(3, 8, 8, 8), anchors, (32, 32), 3).eval(), photo(32)
+    with mylib.accelerate(export=True):
+        program = torch.export.export(model, ([image[0]],))
+    assert "mylib.batched_nms" in program.graph_module.code
+    assert_close(program.module()([image[0].flip(2)]), model([image[0].flip(2)]), rtol=1e-4, atol=1e-4)

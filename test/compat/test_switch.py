@@ -1,5 +1,6 @@
 """`mylib.accelerate` on torchvision's operators, by every route."""
 
+import functools
 import subprocess
 import sys
 import threading
@@ -14,7 +15,8 @@ from torchvision import ops as tv
 from torchvision.ops import batched_nms, nms
 
 import mylib
-from mylib.compat import DifferenceWarning, _kernels
+from mylib.compat import DifferenceWarning
+from mylib.compat.clients.torchvision._kernels import KERNELS
 
 
 def random_boxes(count, side=40.0):
@@ -196,7 +198,7 @@ def test_cuda_is_switched_only_on_request(device):
 
 
 def test_it_lasts_until_every_handle_lets_go():
-    inputs, vanilla = (*detections(), 0.5), tv.boxes._batched_nms_vanilla
+    inputs, code = (*detections(), 0.5), batched_nms.__code__
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         first = mylib.accelerate()
@@ -209,7 +211,7 @@ def test_it_lasts_until_every_handle_lets_go():
     assert (sum(first.calls.values()), sum(second.calls.values())) == (1, 0)
     first.undo()
     assert not mylib_operators_in(batched_nms, *inputs)
-    assert tv.boxes._batched_nms_vanilla is vanilla
+    assert batched_nms.__code__ is code
 
 
 @pytest.mark.subprocess
@@ -219,6 +221,7 @@ import gc, sys, torch, mylib
 assert "torchvision" not in sys.modules
 mylib.accelerate()
 gc.collect()
+assert not {"transformers", "ultralytics"} & sys.modules.keys()
 from torchvision.ops import nms
 assert nms(torch.ones(2, 4).bfloat16(), torch.ones(2), 0.5).tolist() == [0, 1]  # torchvision refuses these types
 """
@@ -233,13 +236,26 @@ def test_check_reports_a_true_difference():
     assert str(handle.differences[0]) in handle.report()
 
 
+def spoil(monkeypatch, name, when=lambda **arguments: True):
+    kernel = KERNELS[name]
+    wrong = functools.wraps(kernel)(lambda **arguments: kernel(**arguments) * (1.001 if when(**arguments) else 1))
+    monkeypatch.setitem(KERNELS, name, wrong)
+
+
 @pytest.mark.parametrize("name", ["roi_align", "_roi_align_backward"])
 def test_check_catches_a_wrong_kernel(monkeypatch, name):
-    kernel = _kernels.KERNELS[name]
-    monkeypatch.setitem(_kernels.KERNELS, name, kernel._replace(run=lambda *args: kernel.run(*args) * 1.001))
+    spoil(monkeypatch, name, lambda spatial_scale, **rest: spatial_scale == 0.25)  # which the probe does not try
     with mylib.accelerate(check=True) as handle, pytest.warns(DifferenceWarning, match="values differ"):
         with_gradients(*CASES["roi_align"]())
     assert [difference.function for difference in handle.differences] == [f"torchvision::{name}"]
+
+
+def test_a_kernel_that_fails_its_probe_is_not_used(monkeypatch):
+    spoil(monkeypatch, "roi_align")
+    function, inputs = CASES["roi_align"]()
+    expected, handle = function(*inputs), mylib.accelerate()
+    assert torch.equal(function(*inputs), expected)
+    assert "roi_align on cpu: this version gives other results" in handle.report()
 
 
 def test_check_spares_torchvision_what_would_crash_it():
@@ -249,15 +265,13 @@ def test_check_spares_torchvision_what_would_crash_it():
 
 
 def test_what_a_version_lacks_is_reported_and_the_rest_works(monkeypatch):
-    vanilla = tv.boxes._batched_nms_vanilla
-    monkeypatch.setattr(tv.boxes, "_batched_nms_coordinate_trick", lambda boxes, scores, classes, threshold: None)
+    monkeypatch.setattr(tv, "batched_nms", lambda boxes, scores, classes, threshold: None)
     monkeypatch.delattr(tv.poolers, "_multiscale_roi_align")
-    monkeypatch.setitem(_kernels.KERNELS, "roi_pool", _kernels.Kernel(print, "TT"))
-    monkeypatch.setitem(_kernels.KERNELS, "absent", _kernels.Kernel(print, "T"))
+    monkeypatch.setitem(KERNELS, "roi_pool", lambda input, rois: None)
+    monkeypatch.setitem(KERNELS, "absent", lambda input: None)
     unreached = mylib.accelerate().report().partition("Out of reach")[2]
-    for line in ("batched_nms: this version takes", "RoIAlign: this version lacks", "another schema", "absent on cpu"):
+    for line in ("batched_nms: this version takes", "roi_align: this version lacks", "another schema", "absent on cpu"):
         assert line in unreached
-    assert tv.boxes._batched_nms_vanilla is vanilla
     assert mylib_operators_in(torchvision.ops.nms, *detections()[:2], 0.5) == {"nms"}
 
 
@@ -266,3 +280,73 @@ def test_without_torchvision_the_report_says_so(monkeypatch):
     assert "torchvision: it cannot be imported" in mylib.accelerate().report()
     with pytest.raises(TypeError, match=r"must be an nn\.Module or None, got bool"):
         mylib.accelerate(True)
+
+
+def outcome(call):
+    try:
+        return call()
+    except Exception as error:
+        return type(error)
+
+
+BOXES, SCORES, NO_SCORES = torch.tensor([[0.0, 0, 4, 4], [1, 1, 4, 4]]), torch.tensor([0.5, 0.7]), torch.zeros(0)
+MAP = torch.arange(144.0).view(1, 4, 6, 6)
+
+
+def pool_two_levels(boxes, ratio=2):
+    return tv.MultiScaleRoIAlign(["a", "b"], 2, ratio)({"a": MAP, "b": MAP[..., :3, :3]}, boxes, [(12, 12)])
+
+
+ODD_CALLS = {
+    "no boxes, of five columns": lambda: batched_nms(torch.zeros(0, 5), NO_SCORES, NO_SCORES, 0.5),
+    "no boxes, of one dimension": lambda: batched_nms(NO_SCORES, NO_SCORES, NO_SCORES, 0.5),
+    "no boxes, no classes": lambda: batched_nms(torch.zeros(0, 4), NO_SCORES, None, 0.5),
+    "no boxes, a list of classes": lambda: batched_nms(torch.zeros(0, 4), NO_SCORES, [], 0.5),
+    "no boxes, a list of scores": lambda: batched_nms(torch.zeros(0, 4), [], NO_SCORES, 0.5),
+    "one class for all": lambda: batched_nms(BOXES, SCORES, torch.ones(1), 0.5),
+    "a threshold in a tensor": lambda: batched_nms(BOXES, SCORES, torch.ones(2), torch.tensor(0.5)),
+    "a level's name for a list": lambda: tv.MultiScaleRoIAlign("pool", 2, 2)({"pool": MAP}, [BOXES], [(12, 12)]),
+    "a float ratio": lambda: pool_two_levels([BOXES], 0.0),
+    "a bias of another dtype": lambda: tv.deform_conv2d(MAP, MAP[:, :2] / 99, MAP[..., :1, :1], SCORES[:1].double()),
+    "nms of three columns": lambda: nms(BOXES[:, :3], SCORES, 0.5),
+    "nms with too few scores": lambda: nms(BOXES, SCORES[:1], 0.5),
+    "batched_nms of three columns": lambda: batched_nms(BOXES[:, :3], SCORES, SCORES, 0.5),
+    "batched_nms with too few scores": lambda: batched_nms(BOXES, SCORES[:1], SCORES[:1], 0.5),
+    "batched_nms without classes": lambda: batched_nms(BOXES, SCORES, None, 0.5),
+    "a pooler with three columns": lambda: pool_two_levels([BOXES[:, :3]]),
+    "channels that do not fit the bins": lambda: tv.ps_roi_pool(MAP, [BOXES], 3),
+    "offsets of the wrong size": lambda: tv.deform_conv2d(MAP, MAP[:, :2, :5], MAP[..., :1, :1]),
+}
+
+
+@pytest.mark.parametrize("name", ODD_CALLS)
+def test_odd_calls_have_torchvisions_result_or_its_type_of_error(name):
+    expected = outcome(ODD_CALLS[name])
+    mylib.accelerate()
+    got = outcome(ODD_CALLS[name])
+    if isinstance(expected, type):
+        assert got is expected
+    else:
+        assert_close(got, expected)
+
+
+class Head(torch.nn.Module):
+    def forward(self, features, boxes, scores, classes):
+        kept = batched_nms(boxes, scores, classes, 0.4)
+        return kept, nms(boxes, scores, 0.4), tv.roi_align(features, [boxes], 2, 0.1)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_records_mylib_only_on_request(strict):
+    def operators(program):
+        return [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+
+    inputs = MAP, *detections()
+    before = torch.export.export(Head(), inputs, strict=strict)
+    with mylib.accelerate():
+        assert operators(torch.export.export(Head(), inputs, strict=strict)) == operators(before)
+    with mylib.accelerate(export=True):
+        program = torch.export.export(Head(), inputs, strict=strict)
+    assert {f"mylib.{name}.default" for name in ("nms", "batched_nms", "roi_align")} <= set(operators(program))
+    inputs = MAP, *detections()
+    assert_close(program.module()(*inputs), Head()(*inputs), rtol=1e-5, atol=1e-4)

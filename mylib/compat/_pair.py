@@ -1,0 +1,61 @@
+"""A function of another library, and mylib's replacement for it."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+Arguments = dict[str, Any]
+Side = Callable[[Arguments], Any]
+
+
+class Declined(Exception):
+    """Raised by a replacement for a call that it does not cover. The original runs, and the report gives the reason."""
+
+
+# What bad arguments raise. Other exceptions steer the program, as torch.utils.checkpoint's do, and must pass.
+REFUSALS = (Declined, RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
+
+
+def reason_of(error: BaseException) -> str:
+    first_line = str(error).partition("\n")[0]
+    return first_line if isinstance(error, Declined) else f"{type(error).__name__}: {first_line}"
+
+
+@dataclasses.dataclass(eq=False)
+class Pair:
+    label: str
+    """Its line among what is switched."""
+    name: str
+    """Under which its calls are counted."""
+    ours: Side
+    original: Side
+    probes: Callable[[], Iterable[Arguments]] | None = None
+    """Tiny calls on which the two sides must agree before ours is used."""
+    surroundings: Callable[[], tuple[object, ...]] = tuple
+    """The objects that the original relies on. While they stay the same, so does the outcome of the probes."""
+    flips: float = 0.0
+    is_safe: Callable[[Arguments], bool] | None = None
+    """False if the original may crash the process, so that a check must not run it."""
+    eager_only: bool = False
+    export_only: bool = False
+    is_kernel: bool = False
+    """It sits in the dispatcher, below what records a model. What ours refuses is an error, not the original's job."""
+
+
+class _ThreadState(threading.local):
+    unswitched = False
+
+
+THREAD = _ThreadState()
+
+
+@contextlib.contextmanager
+def unswitched() -> Iterator[None]:
+    """Meanwhile, every function that this thread calls is the original."""
+    before, THREAD.unswitched = THREAD.unswitched, True
+    try:
+        yield
+    finally:
+        THREAD.unswitched = before

@@ -1,0 +1,94 @@
+"""`python -m mylib run`: a program runs as under `python`, and each of its processes calls `accelerate`.
+
+The program gets a fresh interpreter, with _startup/sitecustomize.py on its PYTHONPATH. Its workers inherit that.
+For a report, each process rewrites a file with its log after every call, since workers are often killed.
+"""
+
+import argparse
+import atexit
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from mylib.compat import clients
+from mylib.compat._accelerate import accelerate
+from mylib.compat._log import Log
+from mylib.compat._routing import ROUTER
+
+_FLAGS = {
+    "report": "print the report of all its processes at the end",
+    "check": "also run the original on every call, and compare",
+    "cuda": "also switch CUDA tensors",
+    "export": "let torch.export record mylib's operators",
+}
+
+
+def main(words: list[str]) -> int:
+    """Returns the program's exit status."""
+    parser = argparse.ArgumentParser(
+        "python -m mylib run",
+        usage="%(prog)s [options] (script.py | -m module) [arguments ...]",
+        description="Runs a Python program, and the Python processes that it starts, under mylib.accelerate().",
+        allow_abbrev=False,
+    )
+    for flag, meaning in _FLAGS.items():
+        parser.add_argument(f"--{flag}", action="store_true", help=meaning)
+    start = next((i for i, word in enumerate(words) if not word.startswith("--") and word != "-h"), len(words))
+    options, program = vars(parser.parse_args(words[:start])), words[start:]
+    if program in ([], ["-m"]):
+        parser.error("name a script, or a module after -m")
+    command = [sys.executable, *program]
+    if not options.pop("report"):
+        os.execve(sys.executable, command, _environment(options, None))
+    with tempfile.TemporaryDirectory(prefix="mylib-", ignore_cleanup_errors=True) as folder:
+        status = _wait_for(subprocess.Popen(command, env=_environment(options, folder), close_fds=False))
+        log = Log(check=options["check"])
+        for path in sorted(Path(folder).iterdir()):
+            if stored := path.read_bytes():
+                log.merge(pickle.loads(stored))
+    if not log.switched:
+        log.unreached["the program"] = f"it imported none of {', '.join(clients.LIBRARIES)}"
+    print(log.report([]))
+    return status if status >= 0 else 128 - status
+
+
+def _environment(options: dict[str, bool], folder: str | None) -> dict[str, str]:
+    settings = {"options": options, "logs": folder, "libraries": clients.LIBRARIES, "prefix": sys.prefix}
+    paths = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "MYLIB_RUN": json.dumps(settings), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def _wait_for(process: subprocess.Popen[bytes]) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to the program too
+    signal.signal(signal.SIGTERM, lambda number, frame: process.send_signal(number))
+    return process.wait()
+
+
+def start(settings: dict[str, Any]) -> None:
+    """In each process of the program."""
+    log, writing = accelerate(**settings["options"])._log, threading.Lock()
+
+    def save() -> None:
+        if writing.acquire(blocking=False):
+            try:
+                # Never truncated, so that a kill leaves a whole log. A pickle knows where it ends.
+                file = os.open(Path(settings["logs"], str(os.getpid())), os.O_WRONLY | os.O_CREAT, 0o600)
+                os.write(file, pickle.dumps(log))
+                os.close(file)
+            except (FileNotFoundError, RuntimeError):
+                pass  # the report is out already, or another thread is adding to the log
+            finally:
+                writing.release()
+
+    if settings["logs"]:
+        ROUTER.on_logged = save
+        os.register_at_fork(after_in_child=log.forget_calls)
+        atexit.register(save)
+        save()
