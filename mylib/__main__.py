@@ -46,10 +46,12 @@ def _keys(name: str) -> str:
 def _operator_rows() -> list[tuple[str, str, str]]:
     names = {name.removeprefix("mylib::") for name in all_operator_names() if name.startswith("mylib::")}
     rows = []
-    for name in sorted(name for name in names if not name.startswith("_")):
+    for name in sorted(filter(str.islower, mylib.ops.__all__)):
+        operator = name if name in names else f"_{name}"  # a function may wrap a private operator
         # A family may share one backward, named after the first word.
         candidates = (f"_{name}_backward", f"_{name.split('_')[0]}_backward")
-        rows.append((name, next((candidate for candidate in candidates if candidate in names), "-"), _keys(name)))
+        backward = next((candidate for candidate in candidates if candidate in names), "-")
+        rows.append((name, backward, _keys(operator)))
     return rows
 
 

@@ -33,6 +33,10 @@ def convolve(padding: int) -> None:
     ops.deform_conv2d(image, torch.zeros(1, 2, 1, 1), torch.ones(1, 1, 1, 1), None, (2**24, 2**24), (padding, padding))
 
 
+def decode(size: int) -> None:
+    ops.decode_rle([{"size": [size, 2**15], "counts": [size * 2**15]}])
+
+
 def _attempt(call: Callable[[], None], answer: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     start = time.perf_counter()
@@ -75,4 +79,5 @@ def checks() -> dict[str, Callable[[], Row]]:
         add(name, partial(pool, name), "output_size", 4096, 4097)
     add("multiclass_nms", pad_detections, "max_output", 2**24, 2**24 + 1)
     add("deform_conv2d", convolve, "padding", 2**23 - 2, 2**23 - 1)
+    add("decode_rle", decode, "size", 2**16, 2**16 + 1)
     return found

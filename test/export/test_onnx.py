@@ -93,6 +93,10 @@ def reductions(x):
     ]
 
 
+def binary_masks(first, second):
+    return [ops.masks_to_boxes(first), *(ops.mask_iou(first, second, mode) for mode in ("iou", "iof", "ios"))]
+
+
 def on_level_boundaries(count):
     fixed = torch.tensor([[0, 0, 0, side, side] for side in (16.0, 32, 64, 31.99)])
     return torch.cat([fixed, rois(count, 64)])[:count]
@@ -109,6 +113,12 @@ CASES = {
         lambda n: tuple(map(torch.randn, [(n, 4, 7, 8), (n, 24, 4, 6), (n, 12, 4, 6), (6, 2, 3, 2), (6,)])),
         (1, 3),
         [0, 0, 0, None, None],
+    ),
+    "binary_masks": (
+        binary_masks,
+        lambda n: (torch.rand(n, 5, 7) < 0.05, torch.randn(3, 5, 7).relu()),
+        (0, 1, 30),
+        [0, None],
     ),
     "reductions": (reductions, lambda n: (torch.randn(n, 4, 5),), (1, 9), [0]),
 }
