@@ -1,6 +1,6 @@
 """What a benchmark is made of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 Call = Callable[[], Any]
+Stage = tuple[Any, str]  # an object or a module, and the name of its function
 
 
 def difference(ours: Any, expected: Any) -> str | None:
@@ -40,6 +41,8 @@ class Case:
     """The least work of the same kind: memory traffic, a sort, or a plain convolution."""
     check: Callable[[Any, Any], str | None] = difference
     """From mylib's result and the reference's: why they differ, or None."""
+    stages: Sequence[Stage] | None = None
+    """For a whole model, which is timed with and without `mylib.accelerate`: its box, mask and sampling code."""
 
 
 @dataclass(frozen=True)

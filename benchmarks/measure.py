@@ -6,6 +6,7 @@ import torch
 import torchvision
 
 from benchmarks.case import Benchmark, Target
+from benchmarks.switching import time_with_and_without
 from benchmarks.timing import peak_bytes, time_side_by_side
 from mylib import ops
 
@@ -22,6 +23,8 @@ class Result:
     misses: list[str] = field(default_factory=list)
     peak_bytes: dict[str, int] = field(default_factory=dict)
     chart: str | None = None
+    shares: dict[str, float] = field(default_factory=dict)
+    """Of the time, that in `Case.stages`."""
 
     @property
     def best_peer(self) -> str:
@@ -54,7 +57,10 @@ def measure(benchmark: Benchmark, device: str, seed: int = 0, with_peers: bool =
         calls |= case.peers()
     if case.floor:
         calls["floor"] = case.floor
-    seconds = time_side_by_side(calls, device)
-    result = Result(benchmark.name, benchmark.against, seconds, wrong, peak_bytes=peaks, chart=benchmark.chart)
+    if case.stages is None:
+        seconds, shares = time_side_by_side(calls, device), dict[str, float]()
+    else:
+        seconds, shares = time_with_and_without(calls["reference"], case.stages)
+    result = Result(benchmark.name, benchmark.against, seconds, wrong, [], peaks, benchmark.chart, shares)
     result.misses = misses_of(result, benchmark.target if device == "cpu" else CUDA_TARGET)
     return result

@@ -46,4 +46,11 @@ def tables(results: Sequence[Result]) -> str:
     ]
     if peaks:
         text += "\n\n" + markdown([["Case", "mylib's peak memory, MB", "Reference's, MB"], *peaks])
+    shares = [
+        [result.name, *(f"{result.shares[who]:.1%}" for who in ("reference", "mylib"))]
+        for result in results
+        if result.shares
+    ]
+    if shares:
+        text += "\n\n" + markdown([["Case", "Time in box, mask and sampling code, unswitched", "Switched"], *shares])
     return text

@@ -1,12 +1,13 @@
 """The benchmark harness: its checks, verdicts and reports. Nothing here depends on how long a call takes."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import measure
+from benchmarks import measure, switching
 from benchmarks.case import Benchmark, Case, Target, difference
 from benchmarks.timing import peak_bytes
 
@@ -87,3 +88,27 @@ def test_a_real_case_runs_and_is_right(tmp_path):
 
 def test_peak_memory_counts_what_was_freed_again(device):
     assert 60e6 < peak_bytes(lambda: torch.ones(2**24, device=device).sum(), device) < 80e6
+
+
+def test_a_stage_is_timed_forward_and_backward_and_nothing_else_is(monkeypatch):
+    now = [0]
+
+    def spend(seconds, x):
+        now[0] += seconds
+        return x.clone()
+
+    class Slow(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, seconds):
+            ctx.seconds = seconds
+            return spend(seconds, x)
+
+        backward = staticmethod(lambda ctx, grad: (spend(2 * ctx.seconds, grad), None))
+
+    model = SimpleNamespace(inner=lambda x: Slow.apply(x, 1), outer=lambda x: Slow.apply(model.inner(x), 1))
+    monkeypatch.setattr(switching, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    seconds, shares = switching.time_with_and_without(
+        lambda: Slow.apply(model.outer(Slow.apply(torch.ones((), requires_grad=True), 4)), 4).backward(),
+        [(model, "inner"), (model, "outer")],
+    )
+    assert (seconds, shares) == ({"reference": 30, "mylib": 30}, {"reference": 0.2, "mylib": 0.2})

@@ -1,17 +1,15 @@
-"""Whole models on one photo, with and without `mylib.accelerate`. All but MTCNN have random weights."""
+"""What the cases of whole models share, and MTCNN, the one model that comes with trained weights."""
 
 import os
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torchvision.models import get_model
 
 import mylib
-from benchmarks.case import Benchmark, Case
+from benchmarks.case import Benchmark, Case, Stage
 
 
 def photo(side: int) -> Tensor:
@@ -31,20 +29,29 @@ def calibrated(detector: Any, side: int) -> nn.Module:
     return detector.eval()
 
 
-def with_and_without(run: Callable[[], Any], model: nn.Module | None = None) -> Case:
-    """Switching on and off, about a millisecond, counts against mylib."""
-    plain = torch.no_grad()(run)
+def with_and_without(run: Callable[[], Any], stages: Sequence[Stage] = (), train: bool = False) -> Case:
+    """`stages` are the functions whose share of the time is reported, with that of their backward pass."""
+
+    def plain() -> Any:
+        with torch.set_grad_enabled(train):
+            return run()
 
     def switched(ops: object) -> Any:
-        with mylib.accelerate(model):
+        with mylib.accelerate():
             return plain()
 
-    return Case(switched, plain)
+    return Case(switched, plain, stages=stages)
 
 
-def torchvision_detector(name: str, **options: float) -> Case:
-    model, image = calibrated(get_model(name, weights_backbone=None, **options), 320), photo(512)
-    return with_and_without(lambda: model(image)[0]["scores"])
+def gradients_of(loss: Tensor, model: nn.Module) -> Tensor:
+    """Finishes a training step but for the update, which would make each call differ from the last."""
+    model.zero_grad()
+    loss.backward()
+    return loss.detach()
+
+
+def whole_models(builders: dict[str, Callable[[], Case]]) -> list[Benchmark]:
+    return [Benchmark(f"model/{name}", build, against="unswitched", cpu_only=True) for name, build in builders.items()]
 
 
 def mtcnn() -> Case:
@@ -56,33 +63,4 @@ def mtcnn() -> Case:
     return with_and_without(lambda: torch.from_numpy(detector.detect(image)[0].astype("float32")))
 
 
-def deformable_detr() -> Case:
-    import transformers
-
-    resnet50 = transformers.ResNetConfig.from_dict({"out_indices": [2, 3, 4]})
-    config = transformers.DeformableDetrConfig(backbone_config=resnet50)
-    model, image = transformers.DeformableDetrForObjectDetection(config).eval(), photo(640)
-    return with_and_without(lambda: model(pixel_values=image).logits, model)
-
-
-def rt_detr() -> Case:
-    import transformers
-
-    model, image = transformers.RTDetrForObjectDetection(transformers.RTDetrConfig()).eval(), photo(640)
-    return with_and_without(lambda: model(pixel_values=image).logits, model)
-
-
-# Random weights score every class near 0.01, so the default thresholds would leave NMS nothing to do.
-_MODELS: dict[str, Callable[[], Case]] = {
-    "faster-r-cnn-resnet50": partial(torchvision_detector, "fasterrcnn_resnet50_fpn", box_score_thresh=0.02),
-    "faster-r-cnn-mobilenet": partial(
-        torchvision_detector, "fasterrcnn_mobilenet_v3_large_fpn", box_score_thresh=0.013
-    ),
-    "mask-r-cnn-resnet50": partial(torchvision_detector, "maskrcnn_resnet50_fpn", box_score_thresh=0.02),
-    "retinanet-resnet50": partial(torchvision_detector, "retinanet_resnet50_fpn", score_thresh=0.0105),
-    "ssdlite": partial(torchvision_detector, "ssdlite320_mobilenet_v3_large"),
-    "mtcnn": mtcnn,
-    "deformable-detr": deformable_detr,
-    "rt-detr": rt_detr,
-}
-BENCHMARKS = [Benchmark(f"model/{name}", build, against="unswitched", cpu_only=True) for name, build in _MODELS.items()]
+BENCHMARKS = whole_models({"mtcnn": mtcnn})

@@ -28,8 +28,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         return function(value)
     if type(value) in (list, tuple):
         return type(value)(map_tensors(function, item) for item in value)
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(map_tensors(function, item) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(map_tensors(function, item) for item in value))
     if isinstance(value, MutableMapping):
         duplicate = copy.copy(value)
         for key, item in value.items():
