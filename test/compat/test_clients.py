@@ -183,7 +183,7 @@ def test_the_report_on_other_models_is_true():
 @torch.no_grad()
 def test_ssd_exports_on_request():
     anchors = detection.anchor_utils.DefaultBoxGenerator([[2]])
-    model, image = detection.ssd.SSD(nn.Conv2d(3, 8, 8, 8), anchors, (32, 32), 3).eval(), photo(32)
+    model, image = detection.ssd.SSD(nn.Sequential(nn.Conv2d(3, 8, 8, 8)), anchors, (32, 32), 3).eval(), photo(32)
     with mylib.accelerate(export=True):
         program = torch.export.export(model, ([image[0]],))
     assert "mylib.batched_nms" in program.graph_module.code

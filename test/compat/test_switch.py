@@ -307,7 +307,7 @@ ODD_CALLS = {
     "a threshold in a tensor": lambda: batched_nms(BOXES, SCORES, torch.ones(2), torch.tensor(0.5)),
     "a level's name for a list": lambda: tv.MultiScaleRoIAlign("pool", 2, 2)({"pool": MAP}, [BOXES], [(12, 12)]),
     "a float ratio": lambda: pool_two_levels([BOXES], 0.0),
-    "a bias of another dtype": lambda: tv.deform_conv2d(MAP, MAP[:, :2] / 99, MAP[..., :1, :1], SCORES[:1].double()),
+    "a bias of another dtype": lambda: tv.deform_conv2d(MAP, MAP[:, :2] % 2, MAP[..., :1, :1], SCORES[:1].double()),
     "nms of three columns": lambda: nms(BOXES[:, :3], SCORES, 0.5),
     "nms with too few scores": lambda: nms(BOXES, SCORES[:1], 0.5),
     "batched_nms of three columns": lambda: batched_nms(BOXES[:, :3], SCORES, SCORES, 0.5),
