@@ -12,12 +12,17 @@
 
 namespace mylib {
 
-struct RotatedBox {
-  double x, y;                     // the centre
-  double half_width, half_height;  // the width runs along (cos, -sin), as y points down
-  double cos, sin;
-  double area;  // 0 if a side is not positive, NaN if a value is not finite
+constexpr double kPi = 3.14159265358979323846;
+
+template <typename V>
+struct TurnedBox {
+  V x, y;                     // the centre
+  V half_width, half_height;  // the width runs along (cos, -sin), as y points down
+  V cos, sin;
+  V area;  // 0 if a side is not positive, NaN if a value is not finite
 };
+
+using RotatedBox = TurnedBox<double>;
 
 // From (cx, cy, w, h, degrees). Multiples of 90 degrees are exact, so upright boxes that touch have IoU 0.
 template <typename T>
@@ -33,7 +38,6 @@ MYLIB_HOST_DEVICE RotatedBox rotated_box(const T* row) {
 #if defined(__CUDA_ARCH__)
   const double cos = ::cospi(half_turns), sin = ::sinpi(half_turns);
 #else
-  constexpr double kPi = 3.14159265358979323846;
   const double cos = std::cos(kPi * half_turns), sin = std::sin(kPi * half_turns);
 #endif
   if (::fabs(quarters) == 1) return {x, y, height / 2, width / 2, cos, sin, area};
@@ -79,19 +83,24 @@ struct RotatedPair {
 };
 
 // Sets `pair` for two boxes of positive area. False if an edge separates them, so that their IoU is exactly 0.
-MYLIB_HOST_DEVICE bool pair_up(const RotatedBox& first, const RotatedBox& second, RotatedPair<double>& pair) {
-  // The error grows with the area of the box that clamps, so the smaller one does.
-  const RotatedBox a = second.area < first.area ? second : first, b = second.area < first.area ? first : second;
-  const double dx = b.x - a.x, dy = b.y - a.y;
-  const double x = dx * a.cos - dy * a.sin, y = dx * a.sin + dy * a.cos;
-  const double cos = a.cos * b.cos + a.sin * b.sin, sin = a.cos * b.sin - a.sin * b.cos;
-  pair = {a.half_width,        a.half_height,      x, y, b.half_width * cos, -b.half_width * sin,
+template <typename V>
+MYLIB_HOST_DEVICE auto pair_in_frame_of(const TurnedBox<V>& a, const TurnedBox<V>& b, RotatedPair<V>& pair) {
+  const V dx = b.x - a.x, dy = b.y - a.y;
+  const V x = dx * a.cos - dy * a.sin, y = dx * a.sin + dy * a.cos;
+  const V cos = a.cos * b.cos + a.sin * b.sin, sin = a.cos * b.sin - a.sin * b.cos;
+  pair = {a.half_width,        a.half_height,      x, y, b.half_width * cos, V(0) - b.half_width * sin,
           b.half_height * sin, b.half_height * cos};
-  const double along = ::fabs(cos), across = ::fabs(sin);
-  return ::fabs(x) < a.half_width + b.half_width * along + b.half_height * across &&
-         ::fabs(y) < a.half_height + b.half_width * across + b.half_height * along &&
-         ::fabs(x * cos - y * sin) < b.half_width + a.half_width * along + a.half_height * across &&
-         ::fabs(x * sin + y * cos) < b.half_height + a.half_width * across + a.half_height * along;
+  const V along = abs_of(cos), across = abs_of(sin);
+  return (abs_of(x) < a.half_width + b.half_width * along + b.half_height * across) &
+         (abs_of(y) < a.half_height + b.half_width * across + b.half_height * along) &
+         (abs_of(x * cos - y * sin) < b.half_width + a.half_width * along + a.half_height * across) &
+         (abs_of(x * sin + y * cos) < b.half_height + a.half_width * across + a.half_height * along);
+}
+
+// The error grows with the area of the box that clamps, so the smaller one does.
+MYLIB_HOST_DEVICE bool pair_up(const RotatedBox& first, const RotatedBox& second, RotatedPair<double>& pair) {
+  const RotatedBox a = second.area < first.area ? second : first, b = second.area < first.area ? first : second;
+  return pair_in_frame_of(a, b, pair);
 }
 
 template <typename V>

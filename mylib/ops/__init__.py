@@ -3,7 +3,17 @@
 from mylib import _library  # noqa: F401  (the operators must exist before their rules are registered)
 from mylib.ops._binary_masks import connected_components, mask_iou, mask_nms, masks_to_boxes
 from mylib.ops._box_iou_rotated import box_iou_rotated
+from mylib.ops._box_losses import (
+    box_iou_rotated_loss,
+    complete_box_iou_loss,
+    distance_box_iou_loss,
+    generalized_box_iou_loss,
+)
+from mylib.ops._box_overlaps import box_iou, box_probiou, complete_box_iou, distance_box_iou, generalized_box_iou
 from mylib.ops._deform_conv2d import DeformConv2d, deform_conv2d
+from mylib.ops._fast_nms import fast_nms
+from mylib.ops._focal_loss import sigmoid_focal_loss
+from mylib.ops._forwarded import attribute_of_ops
 from mylib.ops._match_boxes import match_boxes
 from mylib.ops._ms_deform_attn import ms_deform_attn
 from mylib.ops._multiclass_nms import Detections, multiclass_nms
@@ -20,6 +30,8 @@ from mylib.ops._roi_align_rotated import RoIAlignRotated, roi_align_rotated
 from mylib.ops._roi_pool import RoIPool, roi_pool
 from mylib.ops._soft_nms import soft_nms
 
+__getattr__ = attribute_of_ops
+
 __all__ = [
     "DeformConv2d",
     "Detections",
@@ -32,11 +44,21 @@ __all__ = [
     "RoIAlignRotated",
     "RoIPool",
     "batched_nms",
+    "box_iou",
     "box_iou_rotated",
+    "box_iou_rotated_loss",
+    "box_probiou",
+    "complete_box_iou",
+    "complete_box_iou_loss",
     "connected_components",
     "decode_rle",
     "deform_conv2d",
+    "distance_box_iou",
+    "distance_box_iou_loss",
     "encode_rle",
+    "fast_nms",
+    "generalized_box_iou",
+    "generalized_box_iou_loss",
     "mask_iou",
     "mask_nms",
     "masks_to_boxes",
@@ -54,5 +76,6 @@ __all__ = [
     "roi_align",
     "roi_align_rotated",
     "roi_pool",
+    "sigmoid_focal_loss",
     "soft_nms",
 ]

@@ -52,6 +52,14 @@ def map_by_folding(*positions: int) -> Callable[..., tuple[Any, Any]]:
     return rule
 
 
+def map_by_broadcasting(op: Callable[..., Any], info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
+    """A vmap rule for an operator whose two tensors come first, and broadcast their leading dimensions."""
+    stacks = [batch_first(args[i], in_dims[i], 1) for i in range(2)]
+    rank = max(stack.dim() for stack in stacks)
+    aligned = [stack.reshape(len(stack), *[1] * (rank - stack.dim()), *stack.shape[1:]) for stack in stacks]
+    return op(*aligned, *args[2:]), 0
+
+
 def _maps_another(in_dims: tuple[Any, ...], positions: Collection[int]) -> bool:
     return any(dim is not None for i, dims in enumerate(in_dims) if i not in positions for dim in tree_leaves(dims))
 

@@ -60,7 +60,7 @@ def detections(draw: Draw, count: int, canvas: float = 200) -> Tensor:
     return torch.cat([centres - sides / 2, centres + sides / 2], 1)
 
 
-def bad_selection_inputs(columns: int, has_idxs: bool) -> tuple[BadInput, ...]:
+def bad_selection_inputs(columns: int | str, has_idxs: bool) -> tuple[BadInput, ...]:
     classes = (
         BadInput("too few idxs", {"idxs": torch.zeros(4, dtype=torch.int64)}, r"idxs must have shape \[5\], got \[4\]"),
         BadInput("complex idxs", {"idxs": torch.zeros(5, dtype=torch.complex64)}, "idxs must be .* got ComplexFloat"),

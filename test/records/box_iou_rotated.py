@@ -19,7 +19,7 @@ def torchvision_iou(boxes1, boxes2, paired):
 RECORDS = [
     Record(
         name="box_iou_rotated",
-        schemas=("mylib::box_iou_rotated(Tensor boxes1, Tensor boxes2, bool paired=False) -> Tensor",),
+        schemas=('mylib::box_iou_rotated(Tensor boxes1, Tensor boxes2, bool paired=False, str mode="iou") -> Tensor',),
         sample=sample,
         reference=plain_iou,
         data=("boxes1", "boxes2"),

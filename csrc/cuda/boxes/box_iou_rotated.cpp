@@ -8,8 +8,8 @@
 namespace mylib::cuda {
 namespace {
 
-at::Tensor box_iou_rotated(const at::Tensor& boxes1, const at::Tensor& boxes2, bool paired) {
-  const auto output = checks::check_box_iou_rotated(boxes1, boxes2, paired);
+at::Tensor box_iou_rotated(const at::Tensor& boxes1, const at::Tensor& boxes2, bool paired, std::string_view mode) {
+  const auto output = checks::check_box_iou_rotated(boxes1, boxes2, paired, mode);
   const DeviceGuard guard(boxes1);
   const at::Tensor ious = boxes1.new_empty_symint(output.sizes, output.compute_type());
   const at::Tensor rows = rotated_boxes(guard.stream(), boxes1), columns = rotated_boxes(guard.stream(), boxes2);
@@ -19,6 +19,7 @@ at::Tensor box_iou_rotated(const at::Tensor& boxes1, const at::Tensor& boxes2, b
   problem.row_count = paired ? 1 : boxes1.size(0);
   problem.column_count = boxes2.size(0);
   problem.paired = paired;
+  problem.mode = output.mode;
   problem.wide = output.dtype == at::kDouble;
   problem.ious = ious.mutable_data_ptr();
   launch_rotated_ious(guard.stream(), problem);

@@ -21,7 +21,7 @@ __global__ void rotated_ious(RotatedIous p, int64_t column_tasks, int64_t tasks)
     if (column >= p.column_count) continue;
     const RotatedBox box = p.columns[column];
     for (int64_t row = first; row < lesser(p.row_count, first + kRowsPerTask); ++row) {
-      const double iou = rotated_iou(p.rows[p.paired ? column : row], box);
+      const double iou = rotated_iou(p.rows[p.paired ? column : row], box, p.mode);
       if (p.wide) {
         static_cast<double*>(p.ious)[row * p.column_count + column] = iou;
       } else {

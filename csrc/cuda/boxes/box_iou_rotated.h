@@ -15,6 +15,7 @@ struct RotatedIous {
   int64_t row_count, column_count;
   bool paired;  // there is then one row of results, in which column j meets box j of `rows`
   bool wide;    // whether the results are doubles or floats
+  OverlapMode mode;
   void* ious;
 };
 

@@ -15,10 +15,12 @@ constexpr int64_t kWidth = kLanes<double>;
 template <typename T>
 class Clipper {
  public:
+  explicit Clipper(OverlapMode mode) : mode_(mode) {}
+
   void add(const RotatedBox& first, const RotatedBox& second, T* iou) {
     // The baseline emulates vectors of doubles, more slowly than it runs scalar code.
     if (kIsa == Isa::kBaseline || !(first.area > 0 && second.area > 0)) {
-      *iou = static_cast<T>(rotated_iou(first, second));
+      *iou = static_cast<T>(rotated_iou(first, second, mode_));
       return;
     }
     RotatedPair<double> p;
@@ -39,7 +41,8 @@ class Clipper {
       pairs.shared_area().store(shared + i);
     }
     for (int64_t i = 0; i < size_; ++i) {
-      *waiting_[i].iou = static_cast<T>(iou_of_areas(shared[i], waiting_[i].first_area, waiting_[i].second_area));
+      *waiting_[i].iou =
+          static_cast<T>(iou_of_areas(shared[i], waiting_[i].first_area, waiting_[i].second_area, mode_));
     }
     size_ = 0;
   }
@@ -47,6 +50,7 @@ class Clipper {
  private:
   static constexpr int64_t kBatch = 32;
 
+  OverlapMode mode_;
   double fields_[8][kBatch] = {};
   struct {
     double first_area, second_area;
@@ -59,18 +63,18 @@ class Clipper {
 
 template <Isa isa, typename T>
 void RotatedIouKernels<isa, T>::tile(const RotatedBox* rows, int64_t row_count, const RotatedBox* columns,
-                                     int64_t column_count, T* ious, int64_t stride) {
+                                     int64_t column_count, OverlapMode mode, T* ious, int64_t stride) {
   // A box that is not finite has to reach every pair, to make its IoU NaN.
   constexpr Box<double> kEverywhere{-INFINITY, -INFINITY, INFINITY, INFINITY};
   BoxLanes<double> envelopes[kMostColumns / kWidth];
   for (int64_t j = 0; j < column_count; ++j) {
     envelopes[j / kWidth].set(j % kWidth, columns[j].area >= 0 ? envelope_of(columns[j]) : kEverywhere, 0);
   }
-  Clipper<T> clipper;
+  Clipper<T> clipper(mode);
   for (int64_t i = 0; i < row_count; ++i, ious += stride) {
     const RotatedBox& box = rows[i];
     if (!(box.area > 0)) {
-      for (int64_t j = 0; j < column_count; ++j) ious[j] = static_cast<T>(rotated_iou(box, columns[j]));
+      for (int64_t j = 0; j < column_count; ++j) ious[j] = static_cast<T>(rotated_iou(box, columns[j], mode));
       continue;
     }
     std::fill_n(ious, column_count, T(0));

@@ -1,0 +1,99 @@
+// One pass over the logits for the loss, and one more for a gradient, which recomputes what it needs.
+//
+// Whole vectors of the computed type are read and written in place. Half types and the last, partial block go through
+// buffers that fit the first-level cache, so one loop serves every dtype.
+#include "cpu/boxes/simd/focal_loss.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/base/simd/lanes.h"
+#include "cpu/base/simd/logistic.h"
+
+namespace mylib::cpu {
+namespace {
+
+constexpr int64_t kBlock = 512;
+
+template <typename T>
+bool is_direct(const FocalArray& array, int64_t count) {
+  return count == kBlock && array.dtype == c10::CppTypeToScalarType<T>::value;
+}
+
+// Returns `count` values, followed by zeros up to a whole vector.
+template <typename T>
+const T* read(const FocalArray& array, int64_t begin, int64_t count, T* buffer) {
+  if (is_direct<T>(array, count)) return static_cast<const T*>(array.data) + begin;
+  with_stored_type<T>(array.dtype, [&](auto stored) {
+    convert_row<T>(buffer, static_cast<const decltype(stored)*>(array.data) + begin, count);
+  });
+  std::fill(buffer + count, buffer + round_up(count, kLaneCount<T>), T(0));
+  return buffer;
+}
+
+template <FocalPart kPart, bool kSquare, typename T>
+MYLIB_FLATTEN void compute(const FocalOptions options, const T* logits, const T* targets, T scale, int64_t count,
+                           T* output) {
+  for (int64_t i = 0; i < count; i += kLaneCount<T>) {
+    const FocalLoss<Lanes<T>, kSquare> loss(load_lanes(logits + i), load_lanes(targets + i), options);
+    if constexpr (kPart == FocalPart::kLoss) {
+      store_lanes(output + i, loss.value());
+    } else {
+      store_lanes(output + i,
+                  Lanes<T>(scale) * (kPart == FocalPart::kLogitGradient ? loss.logit_slope() : loss.target_slope()));
+    }
+  }
+}
+
+template <typename T>
+auto loop_for(FocalPart part, bool square) {
+  if (part == FocalPart::kTargetGradient) return compute<FocalPart::kTargetGradient, false, T>;
+  if (part == FocalPart::kLoss)
+    return square ? compute<FocalPart::kLoss, true, T> : compute<FocalPart::kLoss, false, T>;
+  return square ? compute<FocalPart::kLogitGradient, true, T> : compute<FocalPart::kLogitGradient, false, T>;
+}
+
+template <typename T>
+double sum_of_block(T* values, int64_t count) {
+  constexpr int64_t kQuarter = kBlock / 4;
+  std::fill(values + count, values + kBlock, T(0));
+  Lanes<T> sums(0);
+  for (const T* at = values; at < values + kQuarter; at += kLaneCount<T>) {
+    sums = sums + ((load_lanes(at) + load_lanes(at + kQuarter)) +
+                   (load_lanes(at + 2 * kQuarter) + load_lanes(at + 3 * kQuarter)));
+  }
+  store_lanes(values, sums);
+  return std::accumulate(values, values + kLaneCount<T>, 0.0);
+}
+
+}  // namespace
+
+template <Isa isa, typename T>
+double FocalKernels<isa, T>::run(const FocalProblem& problem, FocalPart part, int64_t begin, int64_t end) {
+  const auto loop = loop_for<T>(part, problem.options.gamma == 2);
+  alignas(64) T first[kBlock], second[kBlock], results[kBlock];
+  double sum = 0;
+  for (int64_t at = begin; at < end; at += kBlock) {
+    const int64_t count = lesser(kBlock, end - at);
+    T* output = is_direct<T>(problem.output, count) ? static_cast<T*>(problem.output.data) + at : results;
+    loop(problem.options, read(problem.logits, at, count, first), read(problem.targets, at, count, second),
+         static_cast<T>(problem.scale), count, output);
+    if (problem.upstream.data) {
+      const T* upstream = read(problem.upstream, at, count, first);
+      for (int64_t i = 0; i < count; ++i) output[i] *= upstream[i];
+    }
+    if (!problem.output.data) {
+      sum += sum_of_block(results, count);
+    } else if (output == results) {
+      with_stored_type<T>(problem.output.dtype, [&](auto stored) {
+        convert_row<T>(static_cast<decltype(stored)*>(problem.output.data) + at, results, count);
+      });
+    }
+  }
+  return sum;
+}
+
+template struct FocalKernels<kIsa, float>;
+template struct FocalKernels<kIsa, double>;
+
+}  // namespace mylib::cpu
