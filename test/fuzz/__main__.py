@@ -36,7 +36,7 @@ def main() -> int:
     total = Counter()
     for name in names:
         counts, faults = fuzz(name, numbers)
-        print(f"{name:22}{summary(counts)}", *faults[: options.show], sep="\n", flush=True)
+        print(f"{name:26}{summary(counts)}", *faults[: options.show], sep="\n", flush=True)
         total += counts
     print(f"{total.total():,} calls on the {path} path: {summary(total)}")
     return int(total["fault"] > 0)

@@ -11,7 +11,9 @@ from records import Record, all_records
 
 from fuzz.trial import make_trial, run_trial
 
-SECONDS_PER_TRIAL = 60
+SECONDS_PER_CALL = 120  # on the clock, since a deadlock takes no processor time
+SECONDS_PER_REFERENCE = 60  # of processor time
+CAUSES_OF_DEATH = {-signal.SIGALRM: "it hung", -signal.SIGPROF: "the operator returned, but its reference is too slow"}
 DATA_LIMIT = 4 << 30
 
 
@@ -29,8 +31,8 @@ def outcomes(record: Record, numbers: range) -> Iterator[tuple[int, str, str]]:
                 numbers = numbers[1:]
         except EOFError:
             child.join()
-            hung = child.exitcode == -signal.SIGALRM
-            yield numbers[0], "fault", "it hung" if hung else f"the process died with exit code {child.exitcode}"
+            code = child.exitcode
+            yield numbers[0], "fault", CAUSES_OF_DEATH.get(code, f"the process died with exit code {code}")
             numbers = numbers[1:]
         child.join()
 
@@ -39,13 +41,18 @@ def _run_trials(record: Record, numbers: range, sender) -> None:
     if "asan" not in os.environ.get("LD_PRELOAD", ""):  # ASan maps terabytes, and has a limit of its own
         resource.setrlimit(resource.RLIMIT_DATA, (DATA_LIMIT, DATA_LIMIT))
     for number in numbers:
-        signal.alarm(SECONDS_PER_TRIAL)
+        _set_timers(call=SECONDS_PER_CALL)
         trial = None
         try:
             trial = make_trial(record, number)
-            sender.send((run_trial(trial), ""))
+            sender.send((run_trial(trial, lambda: _set_timers(reference=SECONDS_PER_REFERENCE)), ""))
         except Exception as error:
             sender.send(("fault", f"{trial}\n  {type(error).__name__}: {' '.join(str(error).split())[:400]}"))
+
+
+def _set_timers(call: float = 0, reference: float = 0) -> None:
+    signal.setitimer(signal.ITIMER_REAL, call)
+    signal.setitimer(signal.ITIMER_PROF, reference)
 
 
 def fuzz(name: str, numbers: range) -> tuple[Counter, list[str]]:

@@ -24,39 +24,42 @@ def _pool_each(input, boxes, output_size, channels, pool_one):
 
 
 def _samples(start, length, bins, sampling_ratio, low, high):
-    """[bins, n] positions, whether each is a sample, and the samples in a bin. Only those near [low, high] are made."""
+    """The positions of the samples along an axis, the bin of each, and the samples in a bin.
+
+    Only those near [low, high] are made, so that a huge box costs no more than one of the map's size.
+    """
     size = length / bins
     grid = float(sampling_ratio if sampling_ratio > 0 else max(size.ceil(), 0))
     origins = start + torch.arange(bins, dtype=start.dtype) * size
     steps = torch.arange(min(grid, max(sampling_ratio, 2 * (high - low) + 8)), dtype=torch.float64).expand(bins, -1)
     if steps.shape[1] < grid:
         steps = steps + ((low - origins.double()) * (grid / size.item()) - 3).floor().clamp(min=0)[:, None]
-    return origins[:, None] + (steps.to(start.dtype) + 0.5) * size / grid, steps < grid, grid
+    positions = origins[:, None] + (steps.to(start.dtype) + 0.5) * size / grid
+    rounding = 1e-5 * max(abs(low), abs(high))
+    used = (steps < grid) & (positions.double() >= low - rounding) & (positions.double() <= high + rounding)
+    return positions[used], used.nonzero()[:, 0], grid
 
 
-def _bilinear(image, y, x, used):
-    """[C, *shape] samples at positions that broadcast to `shape`. One off the map reads no pixel."""
-    height, width = image.shape[1:]
-    inside = used & (y >= -1) & (y <= height) & (x >= -1) & (x <= width)
-    y, x = y.nan_to_num().clamp(0, height - 1).double(), x.nan_to_num().clamp(0, width - 1).double()
-    total = 0
+def _mean_of_bins(image, y, x, row_bins, column_bins, output_size, count):
+    """Positions broadcast to [row of samples, column of samples]. A sample off the map reads no pixel."""
+    channels, height, width = image.shape
+    y, x, bins = torch.broadcast_tensors(y, x, row_bins[:, None] * output_size[1] + column_bins)
+    inside = (y >= -1) & (y <= height) & (x >= -1) & (x <= width)
+    y, x = y[inside].clamp(0, height - 1).double(), x[inside].clamp(0, width - 1).double()
+    values = 0
     for row, row_weight in ((y.long(), 1 - y.frac()), ((y.long() + 1).clamp(max=height - 1), y.frac())):
         for column, weight in ((x.long(), 1 - x.frac()), ((x.long() + 1).clamp(max=width - 1), x.frac())):
-            total = total + image[:, row, column].where(inside, 0) * (row_weight * weight)
-    return total
-
-
-def _mean_of_bins(image, y, x, used, count):
-    """Positions are [row, sample, column, sample]."""
-    return _bilinear(image, y, x, used).sum((2, 4)) / max(count, 1)
+            values = values + image.flatten(1).index_select(1, row * width + column) * (row_weight * weight)
+    sums = image.new_zeros(channels, math.prod(output_size)).index_add(1, bins[inside], values)
+    return sums.view(channels, *output_size) / max(count, 1)
 
 
 def _align_one(image, box, output_size, scale, sampling_ratio, aligned):
     x1, y1, x2, y2 = _scaled(box, scale) - (0.5 if aligned else 0)
     least = -math.inf if aligned else 1
-    y, y_used, rows = _samples(y1, (y2 - y1).clamp(min=least), output_size[0], sampling_ratio, -1, image.shape[1])
-    x, x_used, columns = _samples(x1, (x2 - x1).clamp(min=least), output_size[1], sampling_ratio, -1, image.shape[2])
-    return _mean_of_bins(image, y[:, :, None, None], x, y_used[:, :, None, None] & x_used, rows * columns)
+    y, y_bins, rows = _samples(y1, (y2 - y1).clamp(min=least), output_size[0], sampling_ratio, -1, image.shape[1])
+    x, x_bins, columns = _samples(x1, (x2 - x1).clamp(min=least), output_size[1], sampling_ratio, -1, image.shape[2])
+    return _mean_of_bins(image, y[:, None], x, y_bins, x_bins, output_size, rows * columns)
 
 
 def roi_align(input, boxes, output_size, spatial_scale=1.0, sampling_ratio=-1, aligned=False):
@@ -75,10 +78,10 @@ def roi_align_rotated(input, boxes, output_size, spatial_scale=1.0, sampling_rat
         sin, cos = (round(sin), round(cos)) if degrees % 90 == 0 else (sin, cos)
         reach = sum(image.shape[1:]) + 2  # around the map's corner, seen along the box's axes
         v0, u0 = -cy.item() * cos - cx.item() * sin, cy.item() * sin - cx.item() * cos
-        v, v_used, rows = _samples(-h / 2, h, output_size[0], sampling_ratio, v0 - reach, v0 + reach)
-        u, u_used, columns = _samples(-w / 2, w, output_size[1], sampling_ratio, u0 - reach, u0 + reach)
-        v, used = v[:, :, None, None], v_used[:, :, None, None] & u_used
-        return _mean_of_bins(image, v * cos - u * sin + cy, v * sin + u * cos + cx, used, rows * columns)
+        v, v_bins, rows = _samples(-h / 2, h, output_size[0], sampling_ratio, v0 - reach, v0 + reach)
+        u, u_bins, columns = _samples(-w / 2, w, output_size[1], sampling_ratio, u0 - reach, u0 + reach)
+        y, x = v[:, None] * cos - u * sin + cy, v[:, None] * sin + u * cos + cx
+        return _mean_of_bins(image, y, x, v_bins, u_bins, output_size, rows * columns)
 
     return _pool_each(input, boxes, output_size, input.shape[1], pool_one)
 

@@ -23,7 +23,8 @@ def plain_deform_conv2d(input, offset, weight, bias=None, stride=(1, 1), padding
 
     y = positions(0, torch.arange(rows).view(-1, 1, 1, 1), torch.arange(out_height).view(-1, 1))
     x = positions(1, torch.arange(columns).view(-1, 1, 1), torch.arange(out_width))
-    y, x = y.clamp(-2, height).double(), x.clamp(-2, width).double()
+    # Not a plain clamp, whose gradient would drop a NaN weight: that meets every sample, off the map too.
+    y, x = ((p.detach().clamp(-2, n) + (p - p.detach()).nan_to_num(0)).double() for p, n in ((y, height), (x, width)))
     top, left = y.detach().floor(), x.detach().floor()
     maps = input.double().reshape(images, offset_groups, channels // offset_groups, height * width)
     values = 0
