@@ -14,6 +14,8 @@ from mylib.ops._deform_conv2d import DeformConv2d, deform_conv2d
 from mylib.ops._fast_nms import fast_nms
 from mylib.ops._focal_loss import sigmoid_focal_loss
 from mylib.ops._forwarded import attribute_of_ops
+from mylib.ops._mask_loss import assembled_mask_loss
+from mylib.ops._mask_routes import assemble_masks, mask_stability, resize_argmax, resize_masks
 from mylib.ops._match_boxes import match_boxes
 from mylib.ops._ms_deform_attn import ms_deform_attn
 from mylib.ops._multiclass_nms import Detections, multiclass_nms
@@ -21,6 +23,8 @@ from mylib.ops._multiscale_roi_align import MultiScaleRoIAlign, multiscale_roi_a
 from mylib.ops._new_empty_tensor import new_empty_tensor
 from mylib.ops._nms import batched_nms, nms
 from mylib.ops._nms_rotated import nms_rotated
+from mylib.ops._paste_masks import paste_masks
+from mylib.ops._point_sample import point_sample
 from mylib.ops._ps_roi_align import PSRoIAlign, ps_roi_align
 from mylib.ops._ps_roi_pool import PSRoIPool, ps_roi_pool
 from mylib.ops._reduce import ReduceMax, ReduceMin, reduce_max, reduce_min
@@ -43,6 +47,8 @@ __all__ = [
     "RoIAlign",
     "RoIAlignRotated",
     "RoIPool",
+    "assemble_masks",
+    "assembled_mask_loss",
     "batched_nms",
     "box_iou",
     "box_iou_rotated",
@@ -61,6 +67,7 @@ __all__ = [
     "generalized_box_iou_loss",
     "mask_iou",
     "mask_nms",
+    "mask_stability",
     "masks_to_boxes",
     "match_boxes",
     "ms_deform_attn",
@@ -69,10 +76,14 @@ __all__ = [
     "new_empty_tensor",
     "nms",
     "nms_rotated",
+    "paste_masks",
+    "point_sample",
     "ps_roi_align",
     "ps_roi_pool",
     "reduce_max",
     "reduce_min",
+    "resize_argmax",
+    "resize_masks",
     "roi_align",
     "roi_align_rotated",
     "roi_pool",

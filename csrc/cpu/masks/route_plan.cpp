@@ -1,0 +1,101 @@
+#include "cpu/masks/route_plan.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "ops/masks/route_checks.h"
+
+namespace mylib::cpu {
+namespace {
+
+// Work counts pixels of a plain enlargement, of which a thread makes about five in a nanosecond.
+constexpr double kLeastThreadedWork = 1 << 16, kLeastBandWork = 1 << 14, kMostBandWork = 1 << 22;
+constexpr int64_t kBandsPerThread = 6;
+constexpr int64_t kLeastBandRows = 8;  // each band widens a row or two that its neighbour does too
+
+constexpr uintptr_t kHugePage = 2 << 20, kFillPiece = 256 << 10;
+
+// Calls `body(begin, bytes)` in parallel for the tensor's memory, cut at the multiples of `piece`.
+void for_pieces(const at::Tensor& tensor, uintptr_t piece, c10::function_ref<void(char*, size_t)> body) {
+  char* const data = static_cast<char*>(tensor.mutable_data_ptr());
+  const uintptr_t lead = reinterpret_cast<uintptr_t>(data) % piece, end = lead + tensor.nbytes();
+  if (end == lead) return;
+  parallel_tasks((end + piece - 1) / piece,
+                 [&](int64_t i) {
+                   const uintptr_t from = std::max(i * piece, lead), to = std::min((i + 1) * piece, end);
+                   body(data + (from - lead), to - from);
+                 },
+                 tensor.nbytes() > piece);
+}
+
+bool has_huge_pages(const at::Tensor& output) {
+  return output.nbytes() >= 2 * kHugePage;
+}
+
+}  // namespace
+
+StoredMaps stored_maps(const at::Tensor& tensor) {
+  int64_t reach = 1;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) reach += (tensor.size(dim) - 1) * tensor.stride(dim);
+  return {tensor.const_data_ptr(),
+          tensor.scalar_type(),
+          tensor.size(-3),
+          static_cast<int32_t>(tensor.size(-2)),
+          static_cast<int32_t>(tensor.size(-1)),
+          tensor.dim() == 4 ? tensor.stride(0) : 0,
+          tensor.stride(-3),
+          tensor.stride(-2),
+          tensor.stride(-1),
+          reach};
+}
+
+std::vector<Window> windows_inside(const at::Tensor& boxes, int64_t height, int64_t width) {
+  const at::Tensor wide = boxes.to(at::kDouble).contiguous();
+  const double* box = wide.const_data_ptr<double>();
+  std::vector<Window> windows(boxes.size(0));
+  for (Window& window : windows) {
+    window = window_inside(box, height, width);
+    box += 4;
+  }
+  return windows;
+}
+
+std::vector<PastedBox> pasted_boxes(const at::Tensor& boxes, const at::Tensor& masks, bool aligned) {
+  const at::Tensor wide = boxes.to(at::kDouble).contiguous();
+  const Pasting pasting = checks::pasting(masks, boxes, aligned);
+  const double* box = wide.const_data_ptr<double>();
+  std::vector<PastedBox> pasted(boxes.size(0));
+  for (PastedBox& entry : pasted) {
+    entry = pasting.into(box);
+    box += 4;
+  }
+  return pasted;
+}
+
+Bands cut_into_bands(const std::vector<Window>& windows, double pixel_cost) {
+  double work = 0;
+  for (const Window& window : windows) work += window.empty() ? 0 : pixel_cost * window.height() * window.width();
+  const double share = std::clamp(work / (kBandsPerThread * thread_count()), kLeastBandWork, kMostBandWork);
+  Bands bands{{}, work >= kLeastThreadedWork};
+  for (size_t index = 0; index < windows.size(); ++index) {
+    const Window& window = windows[index];
+    if (window.empty()) continue;
+    const int64_t height = window.height();
+    const auto rows = std::max(static_cast<int64_t>(share / (pixel_cost * window.width())), kLeastBandRows);
+    const int64_t count = (height + rows - 1) / rows;
+    const auto edge = [&](int64_t i) { return static_cast<int32_t>(window.rows.first + height * i / count); };
+    for (int64_t i = 0; i < count; ++i) bands.list.push_back({static_cast<int64_t>(index), {edge(i), edge(i + 1)}});
+  }
+  return bands;
+}
+
+void fill_bytes(const at::Tensor& output, int value) {
+  for_pieces(output, has_huge_pages(output) ? kHugePage : kFillPiece,
+             [&](char* begin, size_t bytes) { std::memset(begin, value, bytes); });
+}
+
+void map_huge_pages(const at::Tensor& output) {
+  if (has_huge_pages(output)) for_pieces(output, kHugePage, [](char* begin, size_t) { *begin = 0; });
+}
+
+}  // namespace mylib::cpu

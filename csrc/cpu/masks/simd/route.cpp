@@ -1,0 +1,275 @@
+// Resizes, assembles and pastes masks, a band of rows at a time.
+//
+// Each row of the map that the band reads is widened to the result's columns once, and stays in the first-level cache
+// while result rows use it. A result row is a blend of two to four such rows, and goes straight into its comparison,
+// count or store. Rows of an assembled map are mixed from the prototypes on the way, over the columns under the box.
+// Nothing but that mix uses a fused multiply-add, so a resized or pasted mask is the same on every instruction set.
+//
+// The backward runs the other way: a task owns some rows of a map's gradient, sums the result's rows into them at full
+// width, and narrows each once.
+#include "cpu/masks/simd/route.h"
+
+#include <cstring>
+
+#include "cpu/masks/simd/route_rows.h"
+
+namespace mylib::cpu {
+namespace {
+
+// The compiler vectorises loops of this fixed length with no remainder: it makes one vector of bytes on AVX-512.
+constexpr int64_t kChunk = 64;
+
+template <typename T, int kTaps>
+struct Blend {
+  const T* rows[kTaps];
+  T weights[kTaps];
+
+  C10_ALWAYS_INLINE T operator()(int64_t x) const {
+    T sum = weights[0] * rows[0][x];
+    for (int k = 1; k < kTaps; ++k) sum += weights[k] * rows[k][x];
+    return sum;
+  }
+};
+
+// target[x] = value(x). It evaluates up to a chunk beyond `count`.
+template <typename Target, typename Value>
+C10_NOINLINE void write_row(Target* __restrict target, int64_t count, const Value value) {
+  const auto write_chunk = [&](Target* __restrict chunk, int64_t first) {
+#pragma omp simd
+    for (int64_t i = 0; i < kChunk; ++i) chunk[i] = value(first + i);
+  };
+  if (count < kChunk) {
+    Target chunk[kChunk];
+    write_chunk(chunk, 0);
+    std::memcpy(target, chunk, count * sizeof(Target));
+    return;
+  }
+  for (int64_t x = 0; x < count; x += kChunk) {
+    const int64_t first = std::min(x, count - kChunk);  // the last chunk overlaps the one before
+    write_chunk(target + first, first);
+  }
+}
+
+template <typename T, typename Value>
+C10_NOINLINE void count_row(int64_t* counts, int64_t count, const Value value, T threshold, T second_threshold) {
+  int32_t above = 0, above_second = 0;
+#pragma omp simd reduction(+ : above, above_second)
+  for (int64_t x = 0; x < count; ++x) {
+    const T here = value(x);
+    above += here > threshold;
+    above_second += here > second_threshold;
+  }
+  counts[0] += above;
+  counts[1] += above_second;
+}
+
+// `kVectors` vectors of the sum over all maps of their row at `offset` times their coefficient.
+template <typename T, int kVectors>
+void mix_vectors(const StoredMaps& maps, const T* coefficients, int64_t offset, T* target) {
+  Vec<T> sums[kVectors];
+  for (Vec<T>& sum : sums) sum = T(0);
+  for (int64_t map = 0; map < maps.count; ++map, offset += maps.map_stride) {
+    const T* row = static_cast<const T*>(maps.data) + offset;
+    const Vec<T> coefficient(coefficients[map]);
+    if (C10_LIKELY(offset + kVectors * kLanes<T> <= maps.reach)) {
+      for (int i = 0; i < kVectors; ++i) sums[i] = fmadd(coefficient, load_as<T>(row + i * kLanes<T>), sums[i]);
+    } else {
+      for (int i = 0; i < kVectors; ++i) {
+        sums[i] = fmadd(coefficient, load_as<T>(row + i * kLanes<T>, maps.reach - offset - i * kLanes<T>), sums[i]);
+      }
+    }
+  }
+  for (int i = 0; i < kVectors; ++i) sums[i].store(target + i * kLanes<T>);
+}
+
+template <typename T>
+void mix_row(const StoredMaps& maps, const T* coefficients, int64_t offset, int64_t count, T* target) {
+  for (int64_t x = 0; x < count; x += 4 * kLanes<T>) {
+    const int64_t left = vectors_for<T>(count - x);
+    const auto mix = left == 1   ? mix_vectors<T, 1>
+                     : left == 2 ? mix_vectors<T, 2>
+                     : left == 3 ? mix_vectors<T, 3>
+                                 : mix_vectors<T, 4>;
+    mix(maps, coefficients, offset + x, target + x);
+  }
+}
+
+// The taps of one result at a time, whether it shares them or is pasted.
+template <typename T>
+class ResultTaps {
+ public:
+  explicit ResultTaps(const RouteProblem<T>& problem) : problem_(problem) {}
+
+  // Returns whether the columns' taps have changed.
+  bool move_to(int64_t result) {
+    const bool changes = result_ < 0 || (problem_.pasted && result != result_);
+    result_ = result;
+    if (changes && problem_.pasted) {
+      const PixelSpan span = problem_.windows[result].columns;
+      pasted_.clear();
+      for (int32_t x = span.first; x < span.end; ++x) {
+        pasted_.push_back(problem_.pasted[result].columns.template taps<T>(x));
+      }
+    }
+    return changes;
+  }
+
+  Taps<T> row(int32_t y) const {
+    return problem_.pasted ? problem_.pasted[result_].rows.template taps<T>(y) : problem_.rows[y];
+  }
+
+  // The table of columns, and those of the result that it covers.
+  const Taps<T>* columns() const { return problem_.pasted ? pasted_.data() : problem_.columns; }
+  PixelSpan covered() const {
+    return problem_.pasted ? problem_.windows[result_].columns : PixelSpan{0, problem_.width};
+  }
+
+ private:
+  const RouteProblem<T>& problem_;
+  int64_t result_ = -1;
+  std::vector<Taps<T>> pasted_;
+};
+
+template <typename T>
+class Painter {
+  static constexpr int64_t L = kLanes<T>;
+  using Output = RouteOutput<T>;
+
+ public:
+  Painter(const RouteProblem<T>& problem, const Output& output)
+      : problem_(problem),
+        output_(output),
+        taps_(problem),
+        slot_size_((vectors_for<T>(problem.width) * L + kChunk)),
+        slots_(zeroed_scratch<T>((kMaxTaps + 1) * slot_size_)),
+        source_(zeroed_scratch<T>(problem.maps.width + 2 + kRowSlack<T>)) {}
+
+  void paint(int64_t task) {
+    const Band band = problem_.bands[task];
+    const PixelSpan columns = problem_.windows[band.index].columns;
+    const bool changed = taps_.move_to(band.index);
+    const PixelSpan covered = taps_.covered();
+    if (changed) blocks_.assign(taps_.columns(), covered.end - covered.first);
+    const int64_t first = (columns.first - covered.first) / L, end = vectors_for<T>(columns.end - covered.first);
+    const int64_t skipped = (columns.first - covered.first) % L;
+    const PixelSpan source = blocks_.source(first, end);
+
+    RecentRows<T> recent(slots_.data(), slot_size_);
+    int64_t counts[2] = {0, 0};
+    for (int32_t y = band.rows.first; y < band.rows.end; ++y) {
+      const Taps<T> taps = taps_.row(y).padded(2);
+      const T* rows[kMaxTaps];
+      recent.fetch(taps, rows, [&](int32_t source_y, T* target) {
+        blocks_.widen(source_row(band.index, source_y, source), first, end, target, L);
+      });
+      with_tap_count(taps.count, [&](auto count) {
+        Blend<T, count()> blend;
+        for (int k = 0; k < count(); ++k) blend.rows[k] = rows[k] + skipped, blend.weights[k] = taps.weight[k];
+        const int64_t offset = (band.index * problem_.height + y) * problem_.width + columns.first;
+        emit(blend, offset, columns.end - columns.first, counts);
+      });
+    }
+    if (output_.kind == Output::kCounts) std::copy_n(counts, 2, static_cast<int64_t*>(output_.data) + 2 * task);
+  }
+
+ private:
+  const T* source_row(int64_t result, int32_t y, PixelSpan span) {
+    const StoredMaps& maps = problem_.maps;
+    T* buffer = source_.data();
+    if (problem_.coefficients) {
+      mix_row(maps, problem_.coefficients + result * maps.count, maps.offset(0, y, span.first), span.end - span.first,
+              buffer);
+      return buffer;
+    }
+    if (!problem_.pasted) return read_row(maps, maps.offset(result, y, span.first), span.end - span.first, buffer);
+    // The buffer's two ends stay zero, and are the border.
+    if (y == 0 || y > maps.height) {
+      std::fill_n(buffer + 1, maps.width, T(0));
+    } else {
+      copy_row(maps, maps.offset(result, y - 1, 0), maps.width, buffer + 1);
+    }
+    return buffer + span.first;
+  }
+
+  template <typename Value>
+  C10_ALWAYS_INLINE void emit(const Value& value, int64_t offset, int64_t count, int64_t* counts) {
+    const T threshold = output_.threshold;
+    if (output_.kind == Output::kCounts) return count_row(counts, count, value, threshold, output_.second_threshold);
+    uint8_t* const mask = static_cast<uint8_t*>(output_.data) + offset;
+    if (output_.kind == Output::kAbove) return write_row(mask, count, [=](int64_t x) { return value(x) > threshold; });
+    if (output_.kind == Output::kAtLeast)
+      return write_row(mask, count, [=](int64_t x) { return value(x) >= threshold; });
+    with_stored_type<T>(output_.dtype, [&](auto stored) {
+      auto* const target = static_cast<decltype(stored)*>(output_.data) + offset;
+      if constexpr (std::is_same_v<decltype(stored), T>) {
+        write_row(target, count, value);
+      } else {
+        T* const wide = slots_.data() + kMaxTaps * slot_size_;
+        write_row(wide, count, value);
+        convert_row<T>(target, wide, count);
+      }
+    });
+  }
+
+  const RouteProblem<T>& problem_;
+  const Output output_;
+  ResultTaps<T> taps_;
+  ColumnBlocks<T> blocks_;
+  const int64_t slot_size_;
+  const Scratch<T> slots_, source_;
+};
+
+template <typename T>
+void add_scaled(T* __restrict target, const T* __restrict row, T weight, int64_t count) {
+  for (int64_t x = 0; x < count; ++x) target[x] += weight * row[x];
+}
+
+}  // namespace
+
+template <Isa kSet, typename T>
+void RouteKernels<kSet, T>::forward(const RouteProblem<T>& problem, const RouteOutput<T>& output, TaskQueue& tasks) {
+  Painter<T> painter(problem, output);
+  for (int64_t task; tasks.next(task);) painter.paint(task);
+}
+
+template <Isa kSet, typename T>
+void RouteKernels<kSet, T>::backward(const RouteProblem<T>& problem, const StoredMaps& grad, T* grad_maps,
+                                     TaskQueue& tasks) {
+  const int32_t border = problem.pasted ? 1 : 0, height = problem.maps.height, width = problem.maps.width;
+  ResultTaps<T> taps(problem);
+  const Scratch<T> buffer(problem.width);
+  std::vector<T> wide, narrow;
+  for (int64_t task; tasks.next(task);) {
+    const auto [result, owned] = problem.bands[task];
+    const Window window = problem.windows[result];
+    const int64_t count = window.width();
+    taps.move_to(result);
+
+    wide.assign((owned.end - owned.first) * count, T(0));
+    for (int32_t y = window.rows.first; y < window.rows.end; ++y) {
+      const Taps<T> row_taps = taps.row(y);
+      const T* row = nullptr;
+      for (int k = 0; k < row_taps.count; ++k) {
+        const int32_t source_y = row_taps.pixel[k] - border;
+        if (source_y < owned.first || source_y >= owned.end) continue;
+        if (!row) row = read_row(grad, grad.offset(result, y, window.columns.first), count, buffer.data());
+        add_scaled(wide.data() + (source_y - owned.first) * count, row, row_taps.weight[k], count);
+      }
+    }
+
+    const Taps<T>* columns = taps.columns() + (window.columns.first - taps.covered().first);
+    for (int32_t y = owned.first; y < owned.end; ++y) {
+      const T* row = wide.data() + (y - owned.first) * count;
+      narrow.assign(width + 2 * border, T(0));
+      for (int64_t x = 0; x < count; ++x) {
+        for (int k = 0; k < columns[x].count; ++k) narrow[columns[x].pixel[k]] += columns[x].weight[k] * row[x];
+      }
+      std::copy_n(narrow.data() + border, width, grad_maps + (result * height + y) * width);
+    }
+  }
+}
+
+template struct RouteKernels<kIsa, float>;
+template struct RouteKernels<kIsa, double>;
+
+}  // namespace mylib::cpu
