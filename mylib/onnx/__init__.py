@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from mylib.onnx._register import register_with_exporter
+from mylib.onnx._dynamo import register_with_exporter
 
 __all__ = ["translation_table"]
 
