@@ -4,7 +4,7 @@
 namespace mylib::autograd {
 
 TORCH_LIBRARY_IMPL(mylib, Autograd, m) {
-  m.impl("match_boxes", no_gradient());
+  for (const char* name : {"match_boxes", "task_aligned_assign"}) m.impl(name, no_gradient());
 }
 
 }  // namespace mylib::autograd

@@ -33,6 +33,7 @@ from mylib.ops._roi_align import RoIAlign, roi_align
 from mylib.ops._roi_align_rotated import RoIAlignRotated, roi_align_rotated
 from mylib.ops._roi_pool import RoIPool, roi_pool
 from mylib.ops._soft_nms import soft_nms
+from mylib.ops._task_aligned_assign import task_aligned_assign
 
 __getattr__ = attribute_of_ops
 
@@ -89,4 +90,5 @@ __all__ = [
     "roi_pool",
     "sigmoid_focal_loss",
     "soft_nms",
+    "task_aligned_assign",
 ]

@@ -91,7 +91,7 @@ def penalised_iou(first: Tensor, second: Tensor, penalty: Penalty, eps: float, *
     return near - ratio(mismatch, 1 - overlap + mismatch + eps).detach() * mismatch
 
 
-def _straightened(boxes: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def straightened(boxes: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Width, height, cosine and sine, with the angle brought within 45 degrees of 0. Multiples of 90 are exact."""
     width, height, degrees = boxes[..., 2], boxes[..., 3], boxes[..., 4]
     quarters = (degrees.detach() / 90 + 0.5).floor()
@@ -101,7 +101,7 @@ def _straightened(boxes: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 def probiou(first: Tensor, second: Tensor, eps: float = 0.0, variance_floor: float = 0.0) -> Tensor:
     """exp(-B) is exp(-separation) / stretch. Both are built from squares, so that nothing cancels for equal boxes."""
-    (width1, height1, cos1, sin1), (width2, height2, cos2, sin2) = _straightened(first), _straightened(second)
+    (width1, height1, cos1, sin1), (width2, height2, cos2, sin2) = straightened(first), straightened(second)
     along1, across1, along2, across2 = (
         _root(side * side / 12 + variance_floor) for side in (width1, height1, width2, height2)
     )
@@ -144,7 +144,7 @@ def _area_within(xs: Tensor, ys: Tensor, reach_x: Tensor, reach_y: Tensor) -> Te
 
 def rotated_iou(first: Tensor, second: Tensor) -> Tensor:
     """The exact IoU, found in the frame of the first box. It is NaN for a box that is not finite."""
-    (width1, height1, cos1, sin1), (width2, height2, cos2, sin2) = _straightened(first), _straightened(second)
+    (width1, height1, cos1, sin1), (width2, height2, cos2, sin2) = straightened(first), straightened(second)
     area1, area2 = relu(width1) * relu(height1), relu(width2) * relu(height2)
     dx, dy = second[..., 0] - first[..., 0], second[..., 1] - first[..., 1]
     x, y = dx * cos1 - dy * sin1, dx * sin1 + dy * cos1

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mylib.ops._box_formulas import iou
 from mylib.ops._definition import compute_dtype, definition
 
 __all__ = ["match_boxes"]
@@ -35,7 +36,7 @@ def _match_boxes(
     truth: Tensor, anchors: Tensor, high_threshold: float, low_threshold: float, allow_low_quality: bool
 ) -> tuple[Tensor, Tensor]:
     dtype = compute_dtype(truth, anchors)
-    ious = _ious(truth.detach().to(dtype)[:, None], anchors.detach().to(dtype))
+    ious = iou(truth.detach().to(dtype)[:, None], anchors.detach().to(dtype))
     # A row or a column below any IoU gives empty input a maximum.
     best_iou, best = pad(ious, (0, 0, 0, 1), value=-1).max(0)
     matches = best.masked_fill(best_iou < high_threshold, _IGNORED).masked_fill(best_iou < low_threshold, _BACKGROUND)
@@ -43,9 +44,3 @@ def _match_boxes(
         peaks = pad(ious, (0, 1), value=-1).amax(1, keepdim=True)
         matches = best.where((ious == peaks).any(0), matches)
     return matches.masked_fill(best_iou < 0, _BACKGROUND), best_iou.clamp(min=0)
-
-
-def _ious(first: Tensor, second: Tensor) -> Tensor:
-    shared = (first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])).clamp(min=0).prod(-1)
-    union = (first[..., 2:] - first[..., :2]).prod(-1) + (second[..., 2:] - second[..., :2]).prod(-1) - shared
-    return (shared / union).masked_fill(union == 0, 0)
