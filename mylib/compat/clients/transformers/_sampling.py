@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mylib import ops
-from mylib.compat.clients import Arguments, Original, Sample, replaces, require
+from mylib.compat.clients import Arguments, Original, Sample, replaces, require, require_floats
 
 _MODELS = "transformers.models.*.modeling_*"
-_ATTENTION = "deformable attention"
+_ATTENTION, _POINTS = "deformable attention", "point sampling"
 _LEVELS = [(4, 5), (2, 3)]
 _OFF_THE_MAP = -2.0
+_PLAIN_SAMPLING = {"align_corners": False, "mode": "bilinear", "padding_mode": "zeros"}
 
 
 def _attention(sample: Sample, *points: int) -> Arguments:
@@ -84,3 +85,24 @@ def _attend_unevenly(
         locations = torch.stack([pad(part, (0, 0, 0, most - part.shape[3]), value=_OFF_THE_MAP) for part in parts], 3)
         weights = torch.stack([pad(part, (0, most - part.shape[3])) for part in weights.split(num_points_list, 3)], 3)
     return ops.ms_deform_attn(value, value_spatial_shapes, locations, weights)
+
+
+def _point_calls(sample: Sample, owner: Any) -> Iterator[Arguments]:
+    for shape in ((5,), (3, 2)):
+        points = (1.4 * sample.rand(2, *shape, 2) - 0.2).requires_grad_()
+        maps = sample.randn(2, 3, 4, 5).requires_grad_()
+        yield {"input_features": maps, "point_coordinates": points, "align_corners": False}
+
+
+@replaces(_MODELS, "sample_point", _point_calls, name=_POINTS)
+@replaces("transformers.loss.loss_*", "sample_point", _point_calls, name=_POINTS)
+def _sample_points(
+    original: Original, input_features: Tensor, point_coordinates: Tensor, add_dim: bool, **options: Any
+) -> Tensor:
+    require(options.items() <= _PLAIN_SAMPLING.items(), "for other options than bilinear sampling with zeros around")
+    require_floats(input_features, point_coordinates)
+    if point_coordinates.dim() == 3:
+        return ops.point_sample(input_features, point_coordinates)
+    samples = ops.point_sample(input_features, point_coordinates.flatten(1, 2))
+    samples = samples.unflatten(2, point_coordinates.shape[1:3])
+    return samples.squeeze(3) if add_dim else samples

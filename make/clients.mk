@@ -1,0 +1,11 @@
+.PHONY: test-older-clients
+OLDER_CLIENTS = build/older-clients
+
+$(OLDER_CLIENTS): requirements/older-clients.txt | $(PYTHON)
+	rm -rf $@
+	$(PIP) install --no-deps --target $@ -r $<
+
+# The older releases hide those in the environment.
+test-older-clients: build $(OLDER_CLIENTS)
+	PYTHONPATH=$(CURDIR):$(CURDIR)/$(OLDER_CLIENTS) $(PYTHON) -m pytest -q \
+	  test/compat/test_probes.py test/compat/test_transformers.py $(ARGS)

@@ -1,0 +1,187 @@
+"""The processors and the point sampling of transformers give their own results under the switch."""
+
+import functools
+import importlib
+import inspect
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from support.switched import assert_left_alone, assert_switched
+from torch.nn.functional import interpolate
+
+import mylib
+from benchmarks.cases.transformers_models import ellipses
+from mylib._torch import TorchDispatchMode
+from mylib.compat._values import mismatch
+from mylib.compat.clients.transformers._deferred import with_deferred_resizes
+
+FLIPS = 1e-4
+SIZES = [(75, 101), (20, 17)]
+
+
+def processor(name):
+    """Built without its constructor, since some download files."""
+    kind = getattr(importlib.import_module("transformers"), name, None) or pytest.skip("an older transformers")
+    built = object.__new__(kind)
+    built.size, built.pad_size = {"shortest_edge": 40, "longest_edge": 64}, {"height": 64, "width": 64}
+    return built
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names.add(operator.name())
+        return operator(*args, **(kwargs or {}))
+
+
+def outputs(name="", dtype=torch.float32):
+    masks = (ellipses(40, 32, 9).view(2, 20, 32, 32) + torch.rand(2, 20, 32, 32)).to(dtype)
+    classes = 4 * torch.randn(2, 20, 5, dtype=dtype)
+    queries = {"class_queries_logits": classes, "masks_queries_logits": masks, "patch_offsets": None}
+    sam3 = {"pred_logits": classes[..., 0], "pred_boxes": torch.rand(2, 20, 4), "presence_logits": None}
+    logits = classes if "Detr" in name else masks
+    return SimpleNamespace(**queries, **sam3, logits=logits, pred_masks=masks, semantic_seg=masks[:, :1])
+
+
+QUERY_FAMILIES = ["Mask2Former", "MaskFormer", "OneFormer", "Eomt", "Detr", "ConditionalDetr"]
+
+
+@pytest.mark.parametrize("family", [*QUERY_FAMILIES, "Segformer", "Beit", "DPT", "MobileViT", "MobileNetV2"])
+def test_semantic_maps_need_no_scores_at_full_size(family):
+    process, given = processor(f"{family}ImageProcessor").post_process_semantic_segmentation, outputs(family)
+    if family == "Eomt":
+        given.patch_offsets = [(0, 0, 40), (1, 0, 40)]
+        process = functools.partial(process, size={"shortest_edge": 40, "longest_edge": None})
+    assert_switched("semantic", lambda: process(given, SIZES), FLIPS)
+    with mylib.accelerate(), Operators() as operators:
+        process(given, [SIZES[0]] * 2)
+    assert "mylib::resize_argmax" in operators.names and "aten::argmax" not in operators.names
+
+
+def test_semantic_maps_with_other_options():
+    process, given = processor("SegformerImageProcessor").post_process_semantic_segmentation, outputs()
+    assert_left_alone("without target sizes", lambda: process(given))
+    halves = outputs(dtype=torch.bfloat16)
+    assert_left_alone("half precision", lambda: process(halves, SIZES))
+    if "return_segmentation_scores" in inspect.signature(process).parameters:
+        assert_switched("semantic", lambda: process(given, SIZES, return_segmentation_scores=True), FLIPS)
+
+
+@pytest.mark.parametrize("family", ["Mask2Former", "MaskFormer"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"threshold": 0.0}, {"threshold": 2}, {"target_sizes": None}, {"target_sizes": [(3, 4)] * 2}]
+    + [{name: True} for name in ("return_binary_maps", "return_coco_annotation")],
+    ids=str,
+)
+def test_instances(family, options):
+    process, given = processor(f"{family}ImageProcessor").post_process_instance_segmentation, outputs()
+    found = assert_switched("instance", lambda: process(given, **{"target_sizes": SIZES, **options}), FLIPS)
+    assert bool(found[0]["segments_info"]) == (options != {"threshold": 2})
+
+
+@pytest.mark.parametrize(
+    "name", ["EomtImageProcessor", "VideomtVideoProcessor", "Sam3ImageProcessor", "RfDetrImageProcessor"]
+)
+def test_instances_of_other_families(name):
+    process, given = processor(name).post_process_instance_segmentation, outputs(name)
+    assert_switched("instance", lambda: process(given, threshold=0.6, target_sizes=SIZES), FLIPS)
+
+
+@pytest.mark.parametrize("family", QUERY_FAMILIES)
+@pytest.mark.parametrize("threshold", [0.7, 1.0])
+def test_panoptic_maps(family, threshold):
+    process, given = processor(f"{family}ImageProcessor").post_process_panoptic_segmentation, outputs(family)
+    options = {"stuff_classes": [0, 2]} if family == "Eomt" else {"label_ids_to_fuse": {0, 2}}
+    options |= {"threshold": threshold, "target_sizes": SIZES}
+    if threshold < 1:
+        found = assert_switched(
+            "panoptic" if family == "Eomt" else "segments", lambda: process(given, **options), FLIPS
+        )
+        assert len(found[0]["segments_info"]) > 2
+    elif "Detr" not in family:
+        assert_switched("panoptic", lambda: process(given, **options))
+
+
+@pytest.mark.parametrize("name", ["SamImageProcessor", "Sam2ImageProcessor", "Sam2VideoVideoProcessor"])
+@pytest.mark.parametrize("binarize", [True, False])
+def test_the_masks_of_prompts(name, binarize):
+    process, logits = processor(name).post_process_masks, outputs().pred_masks.view(2, 10, 2, 32, 32)
+    options = {"reshaped_input_sizes": torch.tensor([(48, 64), (64, 54)]), "pad_size": {"height": 64, "width": 64}}
+    options |= {"original_sizes": np.array(SIZES), "binarize": binarize, "mask_threshold": 0.3}
+    assert_switched("post_process_masks", lambda: process([logits[0], logits[1].numpy()], **options), FLIPS)
+    apart = {"apply_non_overlapping_constraints": True} if name == "Sam2ImageProcessor" else {}
+    assert_switched("post_process_masks", lambda: process(logits, **options, **apart), FLIPS)
+
+
+@pytest.mark.parametrize("name", ["SamImageProcessor", "Sam2ImageProcessor"])
+@pytest.mark.parametrize("thresholds", [(0.3, 0.8), (0, 0), (0.3, 0.5, 2, 3), (2, 0.8)])
+def test_automatic_masks(name, thresholds):
+    sam, logits, quality = processor(name), ellipses(24, 100, 20).view(8, 3, 100, 100), torch.rand(8, 3)
+    logits[0, 0], logits[0, 1] = -9, 9
+
+    def generate():
+        runs, scores, boxes = sam.filter_masks(logits, quality, (130, 100), [0, 30, 100, 130], *thresholds)
+        return runs, scores, boxes, sam.post_process_for_mask_generation(runs, scores, boxes, 0.7)
+
+    assert bool(assert_switched("filter_masks", generate)[0]) == (thresholds[0] < 1)
+
+
+@pytest.mark.parametrize("shape", [(9,), (4, 3), (4, 1)])
+def test_point_sampling(shape):
+    from transformers.models.mask2former.modeling_mask2former import sample_point
+
+    leaves = torch.randn(3, 2, 7, 8, requires_grad=True), (1.2 * torch.rand(3, *shape, 2) - 0.1).requires_grad_()
+
+    def sample(**options):
+        values = sample_point(*leaves, add_dim=True, **options)
+        return values, torch.autograd.grad(values.sin().sum(), leaves)
+
+    assert_switched("point sampling", lambda: sample(align_corners=False))
+    assert_left_alone("other options", lambda: sample(align_corners=True))
+    assert_left_alone("other options", lambda: sample(align_corners=False, padding_mode="border"))
+
+
+def resize(maps, size=(9, 14), **options):
+    return interpolate(maps, size, mode="bilinear", **options)
+
+
+def written_to(maps):
+    resized = resize(maps)
+    resized *= 2
+    return resized > 1, resized[0].argmax(0)
+
+
+USES = {
+    "values": lambda maps: resize(maps),
+    "three resizes": lambda maps: resize(resize(resize(maps), (5, 6)), (11, 7)) > 0,
+    "a crop": lambda maps: resize(maps)[..., 2:-1, 3:99],
+    "two crops": lambda maps: resize(resize(maps)[..., 1:, :9])[..., :4, 2:] > 0,
+    "every other pixel": lambda maps: resize(maps)[..., ::2, :] > 0,
+    "no pixel": lambda maps: resize(maps)[..., :0, :] > 0,
+    "a row": lambda maps: resize(maps)[1, -1, 3],
+    "argmax": lambda maps: [resize(maps).argmax(dim) for dim in (None, 0, 1, 2, -3, -1)],
+    "argmax that keeps its dimension": lambda maps: torch.argmax(resize(maps), dim=1, keepdim=True),
+    "a threshold for each map": lambda maps: resize(maps) > maps[..., :1, :1],
+    "in a list, by keyword": lambda maps: torch.cat(tensors=[resize(maps), resize(-maps)]),
+    "a write": written_to,
+    "aligned corners": lambda maps: resize(maps, align_corners=True),
+    "antialiasing": lambda maps: (resize(maps, antialias=True), resize(maps, (9, 3), antialias=True)),
+    "a factor": lambda maps: resize(maps, None, scale_factor=1.7),
+    "a gradient": lambda maps: torch.autograd.grad(resize(maps).sin().sum(), maps),
+    "its shape": lambda maps: (resize(maps).shape, len(resize(maps)[0]), resize(maps).is_contiguous()),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_deferred_resize_serves_any_use(use):
+    maps = torch.randn(2, 3, 5, 6, requires_grad=True)
+    with mylib.accelerate(), Operators() as operators:
+        got = with_deferred_resizes(lambda: USES[use](maps))
+    assert mismatch(got, USES[use](maps)) is None
+    assert any(name.startswith("mylib::") for name in operators.names) == (use not in ("aligned corners", "a factor"))
