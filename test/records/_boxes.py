@@ -14,8 +14,10 @@ NONE_MEAN_SUM = ("none", "none", "mean", "sum")
 
 def two_lists(draw: Draw, columns: int, paired: bool) -> dict:
     """Boxes around the same few objects, so that many pairs overlap. Some samples have batch dimensions."""
-    count, others = draw.count_up_to(3, 20, 12_000 if paired else 400), draw.extent(3, 20, 700)
+    count, others = draw.count_up_to(2, 20, 12_000 if paired else 400), draw.extent(2, 20, 700)
     batches = draw.choice(((), ()), ((), ()), ((), ()), ((2,), (2,)), ((2,), ()), ((1,), (2, 1)))
+    if draw.size == "tiny":  # whole Hessians are made of these
+        batches = ((), ())
     shapes = [(*batches[0], count, columns), (*batches[1], count if paired else others, columns)]
     rows = [math.prod(shape[:-1]) for shape in shapes]
     boxes = (detections if columns == 4 else rotated_detections)(draw, sum(rows), 60)
