@@ -84,17 +84,15 @@ struct PairGradient {
   void* gradient;  // [batch, boxes of that side, columns]
 };
 
-// The slopes of a formula along the numbers of the box `own`.
+// The slope of a formula along one of the numbers of two boxes, counted from the first's to the second's.
 template <typename F, typename V>
-MYLIB_HOST_DEVICE Dual<V, F::kColumns> slopes_of(const F& formula, const V* own, const V* partner, bool own_is_first) {
-  using D = Dual<V, F::kColumns>;
-  D rows[2][F::kColumns];
+MYLIB_HOST_DEVICE V slope_of(const F& formula, const V* first, const V* second, int variable) {
+  Dual<V> a[F::kColumns], b[F::kColumns];
   for (int c = 0; c < F::kColumns; ++c) {
-    const V first = own_is_first ? own[c] : partner[c], second = own_is_first ? partner[c] : own[c];
-    rows[0][c] = D::of(first, [&](int i) { return V(i == c && own_is_first ? 1 : 0); });
-    rows[1][c] = D::of(second, [&](int i) { return V(i == c && !own_is_first ? 1 : 0); });
+    a[c] = {first[c], V(variable == c ? 1 : 0)};
+    b[c] = {second[c], V(variable == F::kColumns + c ? 1 : 0)};
   }
-  return formula(formula.shape_of(rows[0]), formula.shape_of(rows[1]));
+  return formula(formula.shape_of(a), formula.shape_of(b)).slope;
 }
 
 }  // namespace mylib

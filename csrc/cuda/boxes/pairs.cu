@@ -61,16 +61,18 @@ __global__ void __launch_bounds__(kThreads) gradients(F formula, Pairs p, PairGr
   for (int64_t task : block_stride(ceil_div<int64_t>(boxes * team, kThreads))) {
     const int64_t box = (task * kThreads + threadIdx.x) / team, entry = box / own.count, index = box % own.count;
     const int member = threadIdx.x % team;
-    T sums[kColumns] = {};
-    for (int64_t j = member; box < boxes && j < partners; j += team) {
-      const auto value = slopes_of(formula, own.row<T>(entry, index, kColumns),
-                                   others.row<T>(entry, p.paired ? index : j, kColumns), g.of_first);
-      const T weight =
-          static_cast<const T*>(g.upstream)[entry * g.entry_stride + index * g.own_stride + j * g.partner_stride];
-      for (int c = 0; c < kColumns; ++c) sums[c] += value.slopes[c] * weight;
-    }
+#pragma unroll 1
     for (int c = 0; c < kColumns; ++c) {
-      const T sum = warp_reduce(sums[c], Sum{}, team);
+      T sum = 0;
+      for (int64_t j = member; box < boxes && j < partners; j += team) {
+        const T *mine = own.row<T>(entry, index, kColumns),
+                *other = others.row<T>(entry, p.paired ? index : j, kColumns);
+        const T weight =
+            static_cast<const T*>(g.upstream)[entry * g.entry_stride + index * g.own_stride + j * g.partner_stride];
+        sum += weight *
+               slope_of(formula, g.of_first ? mine : other, g.of_first ? other : mine, g.of_first ? c : kColumns + c);
+      }
+      sum = warp_reduce(sum, Sum{}, team);
       if (box < boxes && member == 0) static_cast<T*>(g.gradient)[box * kColumns + c] = sum * static_cast<T>(g.scale);
     }
   }

@@ -39,16 +39,28 @@ C10_ALWAYS_INLINE void store_lanes(T* target, const Lanes<T>& values) {
   }
 }
 
+// The partial vectors stay out of line: unrolled at every use, they are most of the time that compiling takes.
+template <typename T>
+C10_NOINLINE void gather_some(const T* source, int64_t stride, int64_t count, T* values) {
+  for (int64_t i = 0; i < kLaneCount<T>; ++i) values[i] = source[lesser(i, count - 1) * stride];
+}
+
+template <typename T>
+C10_NOINLINE void scatter_some(T* target, int64_t stride, int64_t count, const T* values) {
+  for (int64_t i = 0; i < lesser(count, kLaneCount<T>); ++i) target[i * stride] = values[i];
+}
+
 // Values that are `stride` apart. Lanes from `count` on repeat the last one, so that they compute nothing slow.
 template <typename T>
 C10_ALWAYS_INLINE Lanes<T> gather_lanes(const T* source, int64_t stride, int64_t count) {
   T values[kLaneCount<T>];
-  if (count >= kLaneCount<T>) {
-    for (int64_t i = 0; i < kLaneCount<T>; ++i) values[i] = source[i * stride];
-  } else {
-    for (int64_t i = 0; i < kLaneCount<T>; ++i) values[i] = source[lesser(i, count - 1) * stride];
+  if (count < kLaneCount<T>) {
+    gather_some(source, stride, count, values);
+    return load_lanes(values);
   }
-  return load_lanes(values);
+  T whole[kLaneCount<T>];  // its address stays here, so the compiler builds it in registers
+  for (int64_t i = 0; i < kLaneCount<T>; ++i) whole[i] = source[i * stride];
+  return load_lanes(whole);
 }
 
 // Stores the first `count` lanes, at most all of them.
@@ -57,9 +69,7 @@ C10_ALWAYS_INLINE void scatter_lanes(T* target, int64_t stride, int64_t count, c
   if (stride == 1 && count >= kLaneCount<T>) return store_lanes(target, lanes);
   T values[kLaneCount<T>];
   store_lanes(values, lanes);
-  for (int64_t i = 0; i < kLaneCount<T>; ++i) {
-    if (i < count) target[i * stride] = values[i];
-  }
+  scatter_some(target, stride, count, values);
 }
 
 }  // namespace CPU_CAPABILITY

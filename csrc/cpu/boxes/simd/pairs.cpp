@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "cpu/base/simd/lanes.h"
+#include "cpu/base/simd/prefetch.h"
 
 namespace mylib::cpu {
 namespace {
@@ -14,16 +15,16 @@ namespace {
 template <typename F, typename T>
 using ShapeLanes = typename F::template Shape<Lanes<T>>;
 
-template <int kColumns, typename T>
-C10_ALWAYS_INLINE void load_boxes(const T* rows, int64_t count, Lanes<T>* columns) {
-  for (int c = 0; c < kColumns; ++c) columns[c] = gather_lanes(rows + c, kColumns, count);
+template <typename T>
+C10_ALWAYS_INLINE void load_boxes(const T* rows, int width, int64_t count, Lanes<T>* columns) {
+  for (int c = 0; c < width; ++c) columns[c] = gather_lanes(rows + c, width, count);
 }
 
 template <typename F, typename T>
 MYLIB_FLATTEN C10_NOINLINE void make_shapes(F formula, const T* rows, int64_t count, ShapeLanes<F, T>* shapes) {
   for (int64_t i = 0; i < count; i += kLaneCount<T>) {
     Lanes<T> columns[F::kColumns];
-    load_boxes<F::kColumns>(rows + i * F::kColumns, count - i, columns);
+    load_boxes(rows + i * F::kColumns, F::kColumns, count - i, columns);
     *shapes++ = formula.shape_of(columns);
   }
 }
@@ -54,15 +55,20 @@ MYLIB_FLATTEN void fill_tile(const F formula, const T* first, int64_t rows, cons
                              int64_t stride) {
   Shapes<F, T, kMostTileRows> row_shapes;
   Shapes<F, T, kMostTileColumns> column_shapes;
+  T overhanging[kMostTileColumns];
   make_shapes(formula, first, rows, row_shapes.at);
   make_shapes(formula, second, columns, column_shapes.at);
   for (int64_t i = 0; i < rows; ++i, values += stride) {
     const ShapeLanes<F, T> row = broadcast<T>(row_shapes.at, i);
     // Where rows are adjacent, a row's last vector may run into the next ones, which are written later.
     const int64_t room = stride == columns ? (rows - i) * columns : columns;
+    T* target = room >= round_up(columns, kLaneCount<T>) ? values : overhanging;
     const ShapeLanes<F, T>* column = column_shapes.at;
-    for (int64_t j = 0; j < columns; j += kLaneCount<T>)
-      scatter_lanes(values + j, 1, room - j, formula(row, *column++));
+    for (int64_t j = 0; j < columns; j += kLaneCount<T>) {
+      prefetch(values, stride + j, 1);
+      store_lanes(target + j, formula(row, *column++));
+    }
+    if (target != values) std::memcpy(values, target, columns * sizeof(T));
   }
 }
 
@@ -79,36 +85,42 @@ MYLIB_FLATTEN void fill_paired(const F formula, const T* first, const T* second,
   }
 }
 
+// Called through a pointer, so that the loop below is compiled once for each type and not for each formula.
+template <typename F, typename T>
+MYLIB_FLATTEN Lanes<T> slope_lanes(const PairOptions& options, const Lanes<T>* first, const Lanes<T>* second,
+                                   int variable) {
+  return slope_of(F{options}, first, second, variable);
+}
+
 // Adding runs of this many terms, and then the runs, keeps a long sum accurate.
 constexpr int64_t kPartnersPerRun = 256;
+constexpr int kMostColumns = 5;
 
-template <typename T, typename F>
-void fill_gradient(const F formula, const Pairs& pairs, const PairGradient& wanted, int64_t entry, BoxSpan boxes) {
+template <typename T, typename Slope>
+void fill_gradient(Slope slope, const Pairs& pairs, const PairGradient& wanted, int64_t entry, BoxSpan boxes) {
   using V = Lanes<T>;
-  constexpr int kColumns = F::kColumns;
+  const int columns = columns_of(pairs.formula);
   const BoxList &own_list = wanted.of_first ? pairs.first : pairs.second,
                 &partner_list = wanted.of_first ? pairs.second : pairs.first;
   const int64_t partners = pairs.paired ? 1 : partner_list.count, end = boxes.begin + boxes.count;
+  V sides[2][kMostColumns], total[kMostColumns], run[kMostColumns];
+  V *own = sides[!wanted.of_first], *partner = sides[wanted.of_first];
   for (int64_t i = boxes.begin; i < end; i += kLaneCount<T>) {
     const T* upstream = static_cast<const T*>(wanted.upstream) + entry * wanted.entry_stride + i * wanted.own_stride;
-    V own[kColumns], partner[kColumns], total[kColumns], run[kColumns];
-    load_boxes<kColumns>(own_list.row<T>(entry, i, kColumns), end - i, own);
-    for (int c = 0; c < kColumns; ++c) total[c] = run[c] = V(0);
+    load_boxes(own_list.row<T>(entry, i, columns), columns, end - i, own);
+    if (pairs.paired) load_boxes(partner_list.row<T>(entry, i, columns), columns, end - i, partner);
+    for (int c = 0; c < columns; ++c) total[c] = run[c] = V(0);
     for (int64_t j = 0; j < partners; ++j) {
-      if (pairs.paired) {
-        load_boxes<kColumns>(partner_list.row<T>(entry, i, kColumns), end - i, partner);
-      } else {
-        for (int c = 0; c < kColumns; ++c) partner[c] = V(partner_list.row<T>(entry, j, kColumns)[c]);
-      }
+      for (int c = 0; c < columns && !pairs.paired; ++c) partner[c] = V(partner_list.row<T>(entry, j, columns)[c]);
       const V weight = gather_lanes(upstream + j * wanted.partner_stride, wanted.own_stride, end - i);
-      const auto value = slopes_of(formula, own, partner, wanted.of_first);
-      for (int c = 0; c < kColumns; ++c) run[c] = run[c] + value.slopes[c] * weight;
-      if ((j + 1) % kPartnersPerRun != 0) continue;
-      for (int c = 0; c < kColumns; ++c) total[c] = total[c] + run[c], run[c] = V(0);
+      for (int c = 0; c < columns; ++c) {
+        run[c] = run[c] + weight * slope(pairs.options, sides[0], sides[1], wanted.of_first ? c : columns + c);
+        if ((j + 1) % kPartnersPerRun == 0) total[c] = total[c] + run[c], run[c] = V(0);
+      }
     }
-    T* target = static_cast<T*>(wanted.gradient) + (entry * own_list.count + i) * kColumns;
-    for (int c = 0; c < kColumns; ++c) {
-      scatter_lanes(target + c, kColumns, end - i, (total[c] + run[c]) * V(static_cast<T>(wanted.scale)));
+    T* target = static_cast<T*>(wanted.gradient) + (entry * own_list.count + i) * columns;
+    for (int c = 0; c < columns; ++c) {
+      scatter_lanes(target + c, columns, end - i, (total[c] + run[c]) * V(static_cast<T>(wanted.scale)));
     }
   }
 }
@@ -138,8 +150,9 @@ void PairKernels<isa, T>::paired(const Pairs& pairs, BoxSpan rows, T* values) {
 
 template <Isa isa, typename T>
 void PairKernels<isa, T>::gradient(const Pairs& pairs, const PairGradient& wanted, int64_t entry, BoxSpan boxes) {
-  with_formula<T>(pairs.formula, pairs.options,
-                  [&](auto formula) { fill_gradient<T>(formula, pairs, wanted, entry, boxes); });
+  decltype(&slope_lanes<Iou, T>) slope = nullptr;
+  with_formula<T>(pairs.formula, pairs.options, [&](auto formula) { slope = slope_lanes<decltype(formula), T>; });
+  fill_gradient<T>(slope, pairs, wanted, entry, boxes);
 }
 
 template struct PairKernels<kIsa, float>;
