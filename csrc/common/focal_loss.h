@@ -9,7 +9,7 @@
 namespace mylib {
 
 struct FocalOptions {
-  double alpha, gamma;
+  double positive_weight, negative_weight, gamma;
 };
 
 // `kSquare` promises that gamma is 2.
@@ -17,14 +17,20 @@ template <typename V, bool kSquare>
 class FocalLoss {
  public:
   MYLIB_HOST_DEVICE FocalLoss(V logit, V target, const FocalOptions& options)
+      : FocalLoss(logit, target, odds_of(logit), Logistic<V>::log1p_of_fraction(odds_of(logit)), options) {}
+
+  // Against the class that the logit speaks for.
+  static MYLIB_HOST_DEVICE V odds_of(V logit) { return Logistic<V>::exp_of_minus(abs_of(logit)); }
+
+  // `softplus` is log(1 + odds).
+  MYLIB_HOST_DEVICE FocalLoss(V logit, V target, V odds, V softplus, const FocalOptions& options)
       : gamma_(options.gamma),
-        weight_slope_(options.alpha < 0 ? 0 : 2 * options.alpha - 1),
-        weight_(options.alpha < 0 ? V(1) : V(options.alpha) * target + V(1 - options.alpha) * (V(1) - target)),
+        weight_slope_(options.positive_weight - options.negative_weight),
+        weight_(V(options.positive_weight) * target + V(options.negative_weight) * (V(1) - target)),
         logit_(logit),
         margin_(abs_of(logit)),
-        wrong_(select(logit < V(0), target, V(1) - target)) {
-    const V odds = Logistic<V>::exp_of_minus(margin_);
-    softplus_ = Logistic<V>::log1p_of_fraction(odds);
+        wrong_(select(logit < V(0), target, V(1) - target)),
+        softplus_(softplus) {
     likely_ = V(1) / (V(1) + odds), unlikely_ = odds * likely_;
     error_ = likely_ * wrong_ + unlikely_ * (V(1) - wrong_);
     if constexpr (kSquare) {

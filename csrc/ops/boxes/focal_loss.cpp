@@ -34,7 +34,10 @@ std::vector<at::Tensor> backward_meta(const at::Tensor& grad, const at::Tensor& 
 
 FocalCall::FocalCall(const at::Tensor& inputs, const at::Tensor& targets, double alpha, double gamma,
                      std::string_view reduction)
-    : inputs(inputs), targets(targets), options{alpha, gamma}, reduction(parse_reduction(kOp, reduction)) {
+    : inputs(inputs),
+      targets(targets),
+      options{alpha < 0 ? 1 : alpha, alpha < 0 ? 1 : 1 - alpha, gamma},
+      reduction(parse_reduction(kOp, reduction)) {
   checks::check_floating(kOp, "inputs", inputs);
   if (targets.scalar_type() != at::kBool) checks::check_coordinates(kOp, "targets", targets);
   checks::check_shape(kOp, "targets", targets, inputs.sym_sizes());

@@ -33,6 +33,14 @@ def test_float32_is_close_to_torchvisions_float64(logits, target, alpha, gamma):
     torch.testing.assert_close(actual, expected, rtol=5e-6, atol=1e-6 if target == 0.3 else 1e-30, check_dtype=False)
 
 
+def test_easy_negatives_keep_their_digits():
+    """The kernel has a short cut for them. torchvision's own formula loses these small values, even in float64."""
+    logits, targets = torch.linspace(-28.5, 0, 5000), torch.zeros(5000).index_fill(0, torch.tensor([700, 4000]), 1)
+    actual = with_gradient(ops.sigmoid_focal_loss, logits, targets)
+    expected = with_gradient(definition_of("sigmoid_focal_loss"), logits.double(), targets.double())
+    torch.testing.assert_close(actual, expected, rtol=2e-6, atol=0, check_dtype=False)
+
+
 @BOTH
 @pytest.mark.parametrize("gamma", [0.0, 0.5, 2.0])
 @pytest.mark.parametrize("size", [20.0, 200.0, 1e30, math.inf])

@@ -1,14 +1,19 @@
 // One pass over the logits for the loss, and one more for a gradient, which recomputes what it needs.
 //
 // Whole vectors of the computed type are read and written in place. Half types and the last, partial block go through
-// buffers that fit the first-level cache, so one loop serves every dtype.
+// buffers that fit the first-level cache, so one loop serves every dtype. Nearly all of a detector's logits
+// are easy negatives, and a vector of those takes a short cut.
 #include "cpu/boxes/simd/focal_loss.h"
+
+#include <c10/util/ArrayRef.h>
 
 #include <algorithm>
 #include <numeric>
 
 #include "cpu/base/simd/lanes.h"
 #include "cpu/base/simd/logistic.h"
+#include "cpu/base/simd/prefetch.h"
+#include "cpu/boxes/simd/box_lanes.h"
 
 namespace mylib::cpu {
 namespace {
@@ -31,11 +36,56 @@ const T* read(const FocalArray& array, int64_t begin, int64_t count, T* buffer) 
   return buffer;
 }
 
+// An easy negative has a target of 0 and a logit from -28 to -1. With a gamma of 2, its loss and its slope are the cube
+// of its odds times a smooth function of them, so they need no logarithm and no division.
+template <FocalPart kPart>
+struct EasyNegatives {
+  using V = Vec<float>;
+
+  static bool fill(V logits, V targets) {
+    const V easy = (logits < V(-1)) & (logits > V(-28)) & (targets == V(0));
+    return true_lanes(easy) == (1u << V::size()) - 1;
+  }
+
+  // The coefficients interpolate log(1 + e) / (e (1 + e)²) and (1 + 2 log(1 + e) / e) / (1 + e)³ at Chebyshev points.
+  static V unweighted(V odds) {
+    const V cube = odds * odds * odds;
+    if constexpr (kPart == FocalPart::kLoss) {
+      return cube * polynomial(odds, {-3.60712f, 8.21358853f, -9.69207292f, 8.47111722f, -6.39640376f, 4.33243203f,
+                                      -2.49998448f, 0.999999956f});
+    }
+    return cube * polynomial(odds, {-31.2165904f, 68.0777994f, -74.7853724f, 58.6590863f, -38.3027719f, 21.6579242f,
+                                    -9.99984971f, 2.99999957f});
+  }
+};
+
+// Each step has a loop of its own. In one, a vector would be a chain too long for the CPU to overlap with the next.
 template <FocalPart kPart, bool kSquare, typename T>
 MYLIB_FLATTEN void compute(const FocalOptions options, const T* logits, const T* targets, T scale, int64_t count,
                            T* output) {
+  using Loss = FocalLoss<Lanes<T>, kSquare>;
+  constexpr bool kHasShortCut = kSquare && std::is_same_v<Lanes<T>, Vec<float>>;
+  alignas(64) T odds[kBlock], softplus[kBlock];
   for (int64_t i = 0; i < count; i += kLaneCount<T>) {
-    const FocalLoss<Lanes<T>, kSquare> loss(load_lanes(logits + i), load_lanes(targets + i), options);
+    prefetch(targets, kBlock + i, 1);
+    store_lanes(odds + i, Loss::odds_of(load_lanes(logits + i)));
+  }
+  int64_t hard[kBlock / kLaneCount<T>], hard_count = 0;
+  const Lanes<T> negative_scale(static_cast<T>(options.negative_weight) * scale);
+  for (int64_t i = 0; i < count; i += kLaneCount<T>) {
+    prefetch(logits, kBlock + i, 1);
+    if constexpr (kHasShortCut) {
+      if (EasyNegatives<kPart>::fill(load_lanes(logits + i), load_lanes(targets + i))) {
+        store_lanes(output + i, negative_scale * EasyNegatives<kPart>::unweighted(load_lanes(odds + i)));
+        continue;
+      }
+    }
+    hard[hard_count++] = i;
+    store_lanes(softplus + i, Logistic<Lanes<T>>::log1p_of_fraction(load_lanes(odds + i)));
+  }
+  for (const int64_t i : c10::ArrayRef<int64_t>(hard, hard_count)) {
+    const Loss loss(load_lanes(logits + i), load_lanes(targets + i), load_lanes(odds + i), load_lanes(softplus + i),
+                    options);
     if constexpr (kPart == FocalPart::kLoss) {
       store_lanes(output + i, loss.value());
     } else {
