@@ -8,6 +8,7 @@ from typing import NoReturn
 import torch
 
 from mylib._library import build_info, rebuild_command
+from mylib._torch import all_operator_names, has_kernel
 
 _KEYS_THAT_SERVE_CUDA = ("CUDA", "CompositeExplicitAutograd")  # a kernel, or a definition
 
@@ -24,8 +25,7 @@ def refuse_cuda_tensors() -> torch.library.Library:
     refusals = torch.library.Library("mylib", "IMPL")
     if build_info["cuda"] or not torch.version.cuda:
         return refusals
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    for name in torch._C._dispatch_get_all_op_names():
+    for name in all_operator_names():
         is_ours = name.startswith("mylib::") and has_kernel(name, "CPU")
         if is_ours and not any(has_kernel(name, key) for key in _KEYS_THAT_SERVE_CUDA):
             refusals.impl(name.removeprefix("mylib::"), functools.partial(_refuse, name), "CUDA")

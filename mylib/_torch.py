@@ -49,6 +49,7 @@ _PLACES = {
     "get_proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "guard_or_false": "torch.fx.experimental.symbolic_shapes:guard_or_false",
     "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
+    "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
     # torch.jit.trace
     "get_tracing_state": "torch:_C._get_tracing_state",
     "get_value_trace": "torch:_C._get_value_trace",
@@ -63,7 +64,13 @@ _PLACES = {
     "comptime": "torch._dynamo.comptime:comptime",
     "inductor_compile": "torch._inductor:compile",
     "install_guard": "torch._dynamo.guards:install_guard",
+    # The ONNX exporter
+    "onnx_decompositions": "torch.onnx._internal.exporter._decomp:create_onnx_friendly_decomposition_table",
+    "onnx_impl": "torch.onnx._internal.exporter._torchlib._torchlib_registry:onnx_impl",
 }
+
+# The exporter imports this module just before it first lists the operators that it knows.
+ONNX_BUILT_IN_FORMS = "torch.onnx._internal.exporter._torchlib.ops"
 
 # One value or a list of them. TorchScript knows these annotations by name alone.
 _Item = TypeVar("_Item")
@@ -99,6 +106,13 @@ def __getattr__(name: str) -> Any:
 def has(*names: str) -> bool:
     """Whether this torch has all of these names of `_PLACES`."""
     return not any(isinstance(found, type) and issubclass(found, _Lost) for found in map(__getattr__, names))
+
+
+def replace(name: str, value: Any) -> None:
+    """Puts `value` in torch in the place of this name of `_PLACES`. Here the name keeps meaning the original."""
+    if has(name):
+        module, _, attribute = _PLACES[name].partition(":")
+        setattr(importlib.import_module(module), attribute, value)
 
 
 def schema_of(operator: Any) -> Any:

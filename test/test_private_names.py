@@ -12,7 +12,6 @@ from mylib import _torch
 
 PACKAGE = PROJECT_ROOT / "mylib"
 SOURCES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py") if path != PACKAGE / "_torch.py"}
-NOT_YET = ("onnx",)
 
 
 def is_private(name):
@@ -52,8 +51,7 @@ def private_names_in(tree, own):
 
 def test_no_other_module_spells_a_private_name():
     own = own_names(SOURCES.values())
-    checked = {path: tree for path, tree in SOURCES.items() if path.relative_to(PACKAGE).parts[0] not in NOT_YET}
-    assert [f"{path.name}: {name}" for path, tree in checked.items() for name in private_names_in(tree, own)] == []
+    assert [f"{path.name}: {name}" for path, tree in SOURCES.items() for name in private_names_in(tree, own)] == []
 
 
 @pytest.mark.parametrize(

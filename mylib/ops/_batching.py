@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+
+from mylib._torch import tree_leaves, tree_map
 
 
 def batch_first(tensor: Tensor, dim: int | None, batch_size: int) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from mylib._torch import schema_of
 from mylib.ops._batching import map_by_loop, register_vmap
 
 Function = Callable[..., Any]
@@ -33,7 +34,7 @@ def definition(name: str, *, vmap: Function | None = map_by_loop) -> Callable[[_
     def register(function: _Defined) -> _Defined:
         operator = getattr(torch.ops.mylib, name).default
         defined = _definitions[name] = partial(_with_every_argument, function, operator)
-        _FOR_AUTOGRAD.define(str(operator._schema).removeprefix("mylib::"))
+        _FOR_AUTOGRAD.define(str(schema_of(operator)).removeprefix("mylib::"))
         _FOR_AUTOGRAD.impl(name, defined, "CompositeImplicitAutograd")
         _serve_other_devices(name, partial(_checked, defined, operator), vmap)
         return function
@@ -68,7 +69,7 @@ def _serve_other_devices(name: str, kernel: Function, vmap: Function | None) -> 
 
 def _all_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """The dispatcher leaves out the trailing arguments that have their default value."""
-    rest = operator._schema.arguments[len(args) :]
+    rest = schema_of(operator).arguments[len(args) :]
     return (*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest))
 
 
