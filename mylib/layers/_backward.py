@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from .._torch import rename
 from ._drawing import draw
 from ._inference import FreeDimension, fake_data
+from ._python_random import PythonRandomError, refusing_python_draws
 from ._tracing import TRACE_LOCK, FakeWorld, NoRedraws, autocast_state, first_line, without_autocast
 from ._variable import describe
 from ._weights import call_with, keeping_no_fakes
@@ -27,6 +28,7 @@ class _Variant(NamedTuple):
     setting: tuple[Any, ...]
     world: FakeWorld
     size_guards: Any
+    draws_in_python: bool  # the graph then shows one outcome, and is not run
 
 
 class BackwardGraph:
@@ -79,12 +81,29 @@ class BackwardGraph:
         for node, tensor in zip(self._data, data, strict=True):
             _check_data(node, tensor, state)
         variant = self._variant_for(data)
+        if variant.draws_in_python:
+            with TRACE_LOCK, torch.inference_mode(False), torch.enable_grad():
+                loss, found = self._by_autograd(state, [tensor.clone() for tensor in data])
+            return loss.detach(), dict(zip(found, _unshared([*found.values()]), strict=True))
         with torch.no_grad(), without_autocast(data):
             loss, *gradients = variant.module(*state, *(tensor.contiguous() for tensor in data))
             return loss, dict(zip(variant.gradient_names, _unshared(gradients), strict=True))
 
     def _state(self) -> dict[str, Tensor]:
         return dict([*self._forward.named_parameters(), *self._forward.named_buffers()])
+
+    def _state_names(self) -> list[str]:
+        names_by_id = {id(parameter): name for name, parameter in self._trainable.items()}
+        return [names_by_id.get(id(tensor), name) for name, tensor in self._state().items()]
+
+    def _by_autograd(self, state: Sequence[Tensor], data: Sequence[Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        loss = call_with(self._forward, dict(zip(self._state(), state, strict=True)), data)
+        if not loss.requires_grad:
+            raise ValueError("the loss depends on nothing trainable: no gradient reaches a trainable parameter")
+        by_name = dict(zip(self._state_names(), state, strict=True))
+        with without_autocast([*state, *data]), NoRedraws():
+            gradients = torch.autograd.grad(loss, [by_name[name] for name in self._trainable], allow_unused=True)
+        return loss, {name: g for name, g in zip(self._trainable, gradients, strict=True) if g is not None}
 
     def _setting(self, data: Sequence[Tensor]) -> tuple[Any, ...]:
         types = [(tensor.dtype, tensor.device) for tensor in (*self._state().values(), *data)]
@@ -115,33 +134,36 @@ class BackwardGraph:
     def _trace(self, examples: Mapping[FreeDimension, int], like: Sequence[Tensor]) -> _Variant:
         world = FakeWorld()
         state = self._state()
-        names_by_id = {id(parameter): name for name, parameter in self._trainable.items()}
-        fake_state = [world.like(tensor, id(tensor) in names_by_id) for tensor in state.values()]
+        trainable = {id(parameter) for parameter in self._trainable.values()}
+        fake_state = [world.like(tensor, id(tensor) in trainable) for tensor in state.values()]
         data = [
             fake_data(world, node, examples, dtype=tensor.dtype, device=tensor.device)
             for node, tensor in zip(self._data, like, strict=True)
         ]
-        names = [names_by_id.get(id(tensor), name) for name, tensor in state.items()]
         gradient_names: list[str] = []
 
         def forward_and_backward(*inputs: Tensor) -> list[Tensor]:
-            weights = inputs[: len(state)]
-            loss = call_with(self._forward, dict(zip(state, weights, strict=True)), inputs[len(state) :])
-            if not loss.requires_grad:
-                raise ValueError("the loss depends on nothing trainable: no gradient reaches a trainable parameter")
-            wanted = [weights[names.index(name)] for name in self._trainable]
-            with without_autocast(inputs), NoRedraws():
-                gradients = torch.autograd.grad(loss, wanted, allow_unused=True)
-            reached = {name: g for name, g in zip(self._trainable, gradients, strict=True) if g is not None}
-            gradient_names.extend(reached)
-            return [loss, *reached.values()]
+            loss, gradients = self._by_autograd(inputs[: len(state)], inputs[len(state) :])
+            gradient_names.extend(gradients)
+            return [loss, *gradients.values()]
 
-        with TRACE_LOCK, keeping_no_fakes(self._forward):
-            module = world.trace(forward_and_backward, [*fake_state, *data])
-        _name_inputs(module, [*names, *self.__signature__.parameters])
+        draws_in_python = False
+        try:
+            with TRACE_LOCK, keeping_no_fakes(self._forward), refusing_python_draws(self._forward):
+                module = world.trace(forward_and_backward, [*fake_state, *data])
+        except PythonRandomError:
+            draws_in_python = True
+        _name_inputs(module, [*self._state_names(), *self.__signature__.parameters])
         symbols: list[Any] = list(self._free_sizes(data).values())
         guards = world.shape_env.produce_guards_expression(symbols, ignore_static=False)
-        return _Variant(module, gradient_names, self._setting(like), world, compile(guards or "True", "guards", "eval"))
+        return _Variant(
+            module,
+            gradient_names,
+            self._setting(like),
+            world,
+            compile(guards or "True", "guards", "eval"),
+            draws_in_python,
+        )
 
 
 def _redeclared(forward: fx.GraphModule, declared: Sequence[Any], *rest: Any) -> BackwardGraph:

@@ -1,5 +1,7 @@
 """Programs: a declared network, from which modules and backward graphs are cut."""
 
+import functools
+import operator
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
@@ -8,6 +10,7 @@ from torch import fx, nn
 
 from .._torch import buffer_table, has_compatible_shallow_copy_type, tree_leaves, tree_map
 from ._backward import BackwardGraph
+from ._shape_checks import of_rank
 from ._tracing import ancestors, subgraph
 from ._variable import Recorder, Variable, describe
 
@@ -77,7 +80,13 @@ class Program:
             raise ValueError("module needs at least one variable to compute, got none")
         data = self._data_behind([self._node_of(variable, "each output") for variable in variables])
         nodes = tree_map(lambda variable: variable.node, outputs[0] if len(outputs) == 1 else outputs)
-        return _ProgramModule(self._recorder.attributes, subgraph(self._recorder.graph, data, nodes), "ProgramModule")
+        graph = subgraph(self._recorder.graph, data, nodes)
+        inputs = graph.find_nodes(op="placeholder")
+        for node, declared in reversed(list(zip(inputs, data, strict=True))):
+            with graph.inserting_after(inputs[-1]):
+                checked = graph.call_function(of_rank, (node, node.target, len(declared.meta["shape"])))
+            node.replace_all_uses_with(checked, functools.partial(operator.is_not, checked))
+        return _ProgramModule(self._recorder.attributes, graph, "ProgramModule")
 
     def backward(self, loss: Variable, no_grad: Iterable[str | Variable | nn.Parameter] = ()) -> BackwardGraph:
         """Forward and backward of a scalar ``loss`` as one graph, built from shapes alone.

@@ -73,7 +73,7 @@ class Scan(torch.autograd.Function):
         ctx.random_states = []
         ctx.autocast = autocast_state(arguments)
         with _running(graphs, arguments):
-            invariants = graphs.prologue(*weights)
+            invariants = graphs.invariants(weights, sequences, state)
             for x in _steps(sequences, reverse):
                 if graphs.is_random and (keep == "states" or not outputs):
                     ctx.random_states.append(_RandomState(arguments, graphs.generators))
@@ -125,19 +125,23 @@ def _backward(ctx: Any, arguments: Sequence[Tensor], tape: list[Any], cotangents
     backward, takes, gives = graphs.backward(tuple(cotangent is not None for cotangent in cotangents))
     if not any(gives):
         return [None] * len(arguments)
-    weights, sequences, _ = graphs.call.split(arguments)
+    weights, sequences, state = graphs.call.split(arguments)
     weights_given, inputs_given, state_given = graphs.call.split(gives)
     weights_end, inputs_end = sum(weights_given), sum(weights_given) + sum(inputs_given)
     length, outputs_end = len(sequences[0]), graphs.output_count
 
     # The graph takes the gradients of some states, and gives those of some of these; the others are zero.
     carried = [index for index in range(outputs_end, len(takes)) if takes[index]]
-    zeros = [torch.zeros(t.shape, dtype=t.dtype, device=t.device) for t in map(graphs.results.__getitem__, carried)]
+    traced = [graphs.results[index] for index in carried]
+    zeros = [
+        torch.zeros(state[i - outputs_end].shape, dtype=t.dtype, device=t.device)
+        for i, t in zip(carried, traced, strict=True)
+    ]
     carry = [z if cotangents[i] is None else cotangents[i].contiguous() for i, z in zip(carried, zeros, strict=True)]
     position = itertools.count(inputs_end)
     sources = [next(position) if state_given[index - outputs_end] else None for index in carried]
 
-    invariants = graphs.prologue(*weights)
+    invariants = graphs.invariants(weights, sequences, state)
     inputs = _steps(sequences, ctx.reverse)
     output_gradients = _steps([g.contiguous() for g in cotangents[:outputs_end] if g is not None], ctx.reverse)
     output_gradients = output_gradients or [()] * length

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from .. import _torch
 from .._torch import tree_leaves
 from ._eager_tuning import same_layout, tune
+from ._step_sizes import sizes_of
 from ._step_trace import StepCall, StepTrace
 from ._tracing import ancestors, aten, dense_strides, is_random, subgraph
 
@@ -18,11 +19,11 @@ Graph = Callable[..., Sequence[Any]]
 
 
 class StepGraphs:
-    """The graphs of one step, for one set of shapes.
+    """The graphs of one step, for the shapes that ``sizes`` serve.
 
     Attributes:
-        prologue: weights -> invariants, the values that are the same at every step.
         forward: (invariants, inputs, state) -> (outputs, new state, what the backward pass needs).
+        needs_plain_sizes: the step was found not to work with symbols for its sizes.
     """
 
     def __init__(self, call: StepCall, trace: StepTrace, compile: bool) -> None:
@@ -35,7 +36,9 @@ class StepGraphs:
         arguments, self._cotangents = inputs[: len(inputs) - count], inputs[len(inputs) - count :]
         results, self._gradients = outputs[:count], outputs[count:]
         weights, x, state = call.split(arguments)
-        self._layouts = [dense_strides(node.meta["val"]) for node in arguments]
+        self._layouts, self.sizes, self.needs_plain_sizes = trace.layouts, trace.sizes, False
+        self.sizes.hoist(graph)
+        self._cotangent_shapes = {n: [*map(self.sizes.in_graph, n.meta["val"].shape)] for n in self._cotangents}
 
         varying = _descendants(graph, [*x, *state, *self._cotangents, *filter(is_random, graph.nodes)])
         backward_only = _descendants(graph, self._cotangents)
@@ -45,6 +48,8 @@ class StepGraphs:
         backward = ancestors(filter(None, self._gradients), stop_at=forward) & varying
         invariants = [n for n in graph.nodes if n not in varying and (n in outputs or varying.intersection(n.users))]
         invariants = [node for node in invariants if node.op != "output"]
+        result_sizes = [size for size in tree_leaves([*self._cotangent_shapes.values()]) if isinstance(size, fx.Node)]
+        invariants = list(dict.fromkeys([*invariants, *result_sizes]))
         saved = [
             node
             for node in graph.nodes
@@ -53,21 +58,28 @@ class StepGraphs:
         self.is_random = bool(draws)
         self.generators = _generators(self._module)
         self.unused_weights = [index for index, node in enumerate(weights) if not node.users]
-        self._has_free_sizes = any(isinstance(node.meta.get("val"), torch.SymInt) for node in graph.nodes)
+        depends_on_data = any(isinstance(node.meta.get("val"), torch.SymInt) for node in graph.nodes)
+        self._has_free_sizes = self.sizes.has_symbols or depends_on_data
         self._backward_inputs = [*invariants, *x, *state, *saved]
         self._backwards: dict[tuple[bool, ...], tuple[Graph, list[bool], list[bool]]] = {}
-        self.prologue = fx.GraphModule(self._module, subgraph(graph, weights, invariants)).forward
+        self._prologue = fx.GraphModule(
+            self._module, subgraph(graph, [*weights, *self.sizes.inputs], invariants)
+        ).forward
         self.forward = self._runnable(subgraph(graph, [*invariants, *x, *state], [*results, *saved], also=draws))
+
+    def invariants(self, weights: Sequence[Tensor], sequences: Sequence[Tensor], state: Sequence[Tensor]) -> Any:
+        """The values that are the same at every step."""
+        return self._prologue(*weights, *self.sizes.values(sizes_of(sequences, state)))
 
     def as_traced(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Weights, sequences and state, detached and in the layouts that the graphs were traced for."""
         conformed = []
-        for tensor, strides in zip((argument.detach() for argument in arguments), self._layouts, strict=True):
-            if strides is not None and len(strides) < tensor.dim():  # a sequence
-                strides = (tensor.shape[1:].numel(), *strides)
-            if strides is None:
+        for tensor, order in zip((argument.detach() for argument in arguments), self._layouts, strict=True):
+            if order is not None and len(order) < tensor.dim():  # a sequence
+                order = (0, *(dim + 1 for dim in order))
+            if order is None:
                 tensor = tensor.contiguous()
-            elif tensor.stride() != strides:
+            elif tensor.stride() != (strides := dense_strides(tensor.shape, order)):
                 tensor = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
             conformed.append(tensor)
         return conformed
@@ -101,7 +113,8 @@ class StepGraphs:
             if node in zero and node.op == "placeholder":
                 value = node.meta["val"]
                 options = {"dtype": value.dtype, "device": value.device}
-                copies[node] = graph.call_function(aten.zeros.default, (list(value.shape),), options)
+                shape = fx.node.map_arg(self._cotangent_shapes[node], copies.__getitem__)
+                copies[node] = graph.call_function(aten.zeros.default, (shape,), options)
             elif term := _only_live_term(node, live, zero):
                 copies[node] = copies[term]
             elif node.op != "output":

@@ -1,5 +1,6 @@
 """Traces one step of a Recurrent, forward and backward, and checks that it can be repeated."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from .._torch import TreeSpec, tree_leaves, tree_unflatten
-from ._tracing import FakeWorld, NoRedraws, aten, first_line, without_autocast
+from ._python_random import PythonRandomError, refusing_python_draws
+from ._step_sizes import StepSizes
+from ._tracing import NoRedraws, aten, dimension_order, first_line, without_autocast
 from ._weights import call_with, keeping_no_fakes
 
 
@@ -84,12 +87,14 @@ class StepTrace:
     module: fx.GraphModule
     output: Any  # y_t, of fake tensors
     results: list[Tensor]
+    sizes: StepSizes
+    layouts: list[tuple[int, ...] | None]  # the arguments' orders of dimensions
 
 
-def trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: Sequence[bool]) -> StepTrace:
+def trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: Sequence[bool], sizes: StepSizes) -> StepTrace:
     try:
-        return _trace_step(call, arguments, list(needs_grad))
-    except StepError:
+        return _trace_step(call, arguments, list(needs_grad), sizes)
+    except (StepError, PythonRandomError):
         raise
     except Exception as error:
         shapes = [list(tensor.shape) for tensor in arguments[len(call.weight_names) :]]
@@ -99,10 +104,14 @@ def trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: Sequence
         ) from error
 
 
-def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bool]) -> StepTrace:
-    world = FakeWorld()
+def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bool], sizes: StepSizes) -> StepTrace:
+    world, remaining, weight_count = sizes.world, iter(sizes.traced), len(call.weight_names)
+    shapes = [t.shape if i < weight_count else [next(remaining) for _ in t.shape] for i, t in enumerate(arguments)]
     first_state = len(arguments) - call.state_spec.num_leaves
     reassigned: set[str] = set()
+
+    def fake_arguments() -> list[Tensor]:
+        return [world.like(t, needed, shape=s) for t, needed, s in zip(arguments, needs_grad, shapes, strict=True)]
 
     def forward(flat: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
         given, x, state = call.split(flat)
@@ -116,12 +125,10 @@ def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bo
         return y, [*tensors_in(y), *map(_laid_out_as, state, flat[first_state:])]
 
     # A state needs a gradient as soon as it takes up something that does, which may take several steps.
+    output = None
     while True:
-        fakes = [
-            world.like(tensor, needed, keep_layout=True) for tensor, needed in zip(arguments, needs_grad, strict=True)
-        ]
-        with world.active():
-            output, results = forward(fakes)
+        with world.active(), refusing_python_draws(call.step) if output is None else contextlib.nullcontext():
+            output, results = forward(fake_arguments())
         new_state = results[len(results) - call.state_spec.num_leaves :]
         grown = [
             i for i, t in enumerate(new_state, first_state) if t.requires_grad and any(needs_grad) and not needs_grad[i]
@@ -131,11 +138,11 @@ def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bo
             break
         for index in grown:
             needs_grad[index] = True
-    if not all(isinstance(size, int) for result in results for size in result.shape):
+    if not all(sizes.determine(size) for result in results for size in result.shape):
         raise StepError("Recurrent: the shape of the step's output must not depend on the data")
 
     def forward_and_backward(*flat: Tensor) -> list[Tensor | None]:
-        primals, cotangents = flat[: len(fakes)], flat[len(fakes) :]
+        primals, cotangents = flat[: len(arguments)], flat[len(arguments) :]
         _, results = forward(primals)
         pairs = [(result, g) for result, g in zip(results, cotangents, strict=True) if result.requires_grad]
         gradients: list[Tensor | None] = [None] * len(primals)
@@ -148,15 +155,14 @@ def _trace_step(call: StepCall, arguments: Sequence[Tensor], needs_grad: list[bo
                 gradients[index] = gradient.contiguous() if gradient is not None and index >= first_state else gradient
         return [*results, *gradients]
 
-    fakes = [world.like(tensor, needed, keep_layout=True) for tensor, needed in zip(arguments, needs_grad, strict=True)]
-    module = world.trace(forward_and_backward, [*fakes, *map(world.like, results)])
+    module = world.trace(forward_and_backward, [*fake_arguments(), *map(world.like, results)])
     placeholders = module.graph.find_nodes(op="placeholder")
     _check_weights(call, module, placeholders, reassigned)
     for node in placeholders:
         for copy in [user for user in node.users if user.target is aten.clone.default]:
             copy.replace_all_uses_with(node)
             module.graph.erase_node(copy)
-    return StepTrace(module, output, results)
+    return StepTrace(module, output, results, sizes, [*map(dimension_order, arguments)])
 
 
 def _laid_out_as(tensor: Tensor, model: Tensor) -> Tensor:

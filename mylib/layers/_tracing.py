@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -70,13 +71,15 @@ class FakeWorld:
         symbol = self.shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
         return self.shape_env.create_symintnode(symbol, hint=example, source=source)
 
-    def like(self, tensor: Tensor, requires_grad: bool = False, keep_layout: bool = False) -> Tensor:
+    def like(self, tensor: Tensor, requires_grad: bool = False, *, shape: Sequence[Any] | None = None) -> Tensor:
+        """A contiguous fake of ``tensor``; or, given a ``shape``, one of that shape with the tensor's layout."""
         options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device, "requires_grad": requires_grad}
-        strides = dense_strides(tensor) if keep_layout else None
+        order = None if shape is None else dimension_order(tensor)
+        shape = tensor.shape if shape is None else shape
         with self.active():
-            if strides is None:
-                return torch.empty(tensor.shape, **options)
-            return torch.empty_strided(tensor.shape, strides, **options)
+            if order is None:
+                return torch.empty(shape, **options)
+            return torch.empty_strided(shape, dense_strides(shape, order), **options)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -132,12 +135,20 @@ def _without_nan_checks() -> contextlib.AbstractContextManager[Any]:
     return torch.autograd.set_detect_anomaly(True, check_nan=False)
 
 
-def dense_strides(tensor: Tensor) -> tuple[int, ...] | None:
-    """The strides of a gapless copy with the same order of dimensions, or None if that is contiguous."""
+def dimension_order(tensor: Tensor) -> tuple[int, ...] | None:
+    """The dimensions of a gapless copy from the outermost in memory to the innermost, or None if it is contiguous."""
     if tensor.is_contiguous():
         return None
     copy = torch.empty_like(tensor, device="meta")
-    return None if copy.is_contiguous() else copy.stride()
+    return (
+        None
+        if copy.is_contiguous()
+        else tuple(sorted(range(copy.dim()), key=lambda d: (-copy.stride(d), -copy.size(d))))
+    )
+
+
+def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(math.prod(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape)))
 
 
 def _mutates(node: fx.Node) -> bool:

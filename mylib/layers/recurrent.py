@@ -22,22 +22,21 @@ from .._torch import (
 from ._helper import LayerHelper
 from ._inference import SHAPES_ONLY, fixed_size
 from ._scan import Scan
-from ._settings import Place, settings_of
-from ._step_graphs import StepGraphs
-from ._step_trace import StepCall, StepError, StepKeepsTensor, StepTrace, check_result, trace_step
-from ._tracing import TRACE_LOCK, autocast_state, dense_strides
+from ._settings import Place
+from ._step_cache import StepRequest, Traces
+from ._step_trace import StepCall, StepError, StepKeepsTensor, check_result
+from ._tracing import TRACE_LOCK
 from ._variable import Variable
 from ._weights import weights_of
 
-_MAX_TRACES = 32
 _RUNNING: contextvars.ContextVar[tuple["Recurrent", ...]] = contextvars.ContextVar("running", default=())
 
 
 class Recurrent(nn.Module):
     """Runs ``step(x_t, state) -> (y_t, state)`` along the first dimension: ``outputs, state = layer(sequence, state)``.
 
-    Each of these may be a tensor or a tuple. The step is traced once for each set of shapes, whatever the length, and
-    its backward graph is run in reverse. Results and gradients are those of a Python loop.
+    Each of these may be a tensor or a tuple. The step's trace serves any length and batch size, and its backward
+    graph is run in reverse. Results and gradients are those of a Python loop.
 
     Args:
         step: a module that does not branch on tensor values and updates no buffer.
@@ -53,7 +52,7 @@ class Recurrent(nn.Module):
         self.step = step
         self.reverse, self.recompute = reverse, recompute
         self.compile_step = compile  # nn.Module has a method named compile
-        self._graphs: dict[Any, StepGraphs] = {}
+        self._graphs: Traces = {}
         self._counters: set[Place] = set()
 
     def extra_repr(self) -> str:
@@ -97,7 +96,7 @@ class Recurrent(nn.Module):
         return tree_map_only(Tensor, lambda t: t.expand(length, *t.shape).contiguous(), y), state
 
     def _unrolled(self, sequence: Any, state: Any) -> tuple[Any, Any]:
-        """The Python loop, for tracers and transforms that must see every operator."""
+        """The Python loop, for tracers and transforms that must see every operator, and for Python's random numbers."""
         sequences, spec = tree_flatten(sequence)
         length = sequences[0].shape[0]
         if (
@@ -136,7 +135,12 @@ class Recurrent(nn.Module):
             needs_grad = [torch.is_grad_enabled() and tensor.requires_grad for tensor in arguments]
             slices = [s[0] if length else s.new_empty(s.shape[1:]) for s in sequences]
             one_step = [*weights.values(), *slices, *states]
-            graphs = self._graphs_for(StepCall(self.step, [*weights], input_spec, state_spec), one_step, needs_grad)
+            call = StepCall(self.step, [*weights], input_spec, state_spec)
+            request = StepRequest(call, one_step, needs_grad, self.compile_step, self._counters)
+            # With no step to run, the outputs' shapes are read from the trace.
+            graphs = request.graphs_in(self._graphs, allow_symbols=length > 0)
+        if graphs is None:
+            return self._unrolled(sequence, state)
         new_states = graphs.results[graphs.output_count :]
         if length > 1 and any(new.dtype != old.dtype for new, old in zip(new_states, states, strict=True)):
             return self._first_step_apart(self._replayed, sequence, state)  # autocast changes the state's dtype
@@ -154,31 +158,6 @@ class Recurrent(nn.Module):
         rest, state = self._replayed(tree_map(lambda s: s[tail], sequence), state)
         parts = (rest, first) if self.reverse else (first, rest)
         return tree_map(lambda *ys: None if ys[0] is None else torch.cat(ys), *parts), state
-
-    def _graphs_for(self, call: StepCall, arguments: Sequence[Tensor], needs_grad: Sequence[bool]) -> StepGraphs:
-        types = [(tensor.shape, dense_strides(tensor), tensor.dtype, tensor.device) for tensor in arguments]
-        signature = (*call.weight_names, call.input_spec, call.state_spec, *types, *needs_grad)
-        signature += (autocast_state(arguments), self.compile_step)
-        settings = settings_of(self.step, self._counters)
-        graphs = self._graphs.pop((signature, settings), None)
-        if graphs is None:
-            graphs = StepGraphs(call, self._trace(call, arguments, needs_grad), self.compile_step)
-            settings = settings_of(self.step, self._counters)
-            if len(self._graphs) == _MAX_TRACES:
-                del self._graphs[next(iter(self._graphs))]
-        self._graphs[signature, settings] = graphs
-        return graphs
-
-    def _trace(self, call: StepCall, arguments: Sequence[Tensor], needs_grad: Sequence[bool]) -> StepTrace:
-        before = settings_of(self.step, set())
-        trace = trace_step(call, arguments, needs_grad)
-        # An attribute that the step itself changes, such as a count of calls, is no setting if nothing depends on it.
-        changed = {place for place, _ in before ^ settings_of(self.step, set())}
-        if changed and trace_step(call, arguments, needs_grad).module.code != trace.module.code:
-            names = sorted(f"{path}.{name}".lstrip(".") for path, name in changed)
-            raise StepError(f"Recurrent: the step changes and uses {names}; carry such a value in the state instead")
-        self._counters |= changed
-        return trace
 
 
 def recurrent(

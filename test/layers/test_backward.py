@@ -186,3 +186,14 @@ def test_bad_requests_are_named():
 def test_bad_data_is_named(built, change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         built[2](**{**batch(), **change})
+
+
+def test_tracing_leaves_onednn_on_for_other_threads():
+    seen = []
+    convolution = torch.nn.Conv2d(3, 4, 3)
+    convolution.register_forward_hook(lambda *_: seen.append(torch.backends.mkldnn.enabled))
+    with L.Program() as program:
+        loss = L.mean(L.apply(convolution, L.data("x", [None, 3, None, None])))
+    seen.clear()
+    program.backward(loss)
+    assert seen and all(seen)

@@ -257,3 +257,41 @@ program.module(logits).load_state_dict(state)
 torch.testing.assert_close(program.module(logits)(image), expected)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "saved.pt"], check=True)
+
+
+def regression():
+    with L.Program() as program:
+        x, y = L.data("x", [None, 1]), L.data("y", [None, 1])
+        loss = L.mean(L.square_error_cost(L.fc(x, 1), y, name="cost"))
+    return program, loss
+
+
+COPIES = {
+    "itself": lambda module: module,
+    "pickled": lambda module: pickle.loads(pickle.dumps(module)),
+    "scripted": torch.jit.script,
+    "compiled": lambda module: torch.compile(module, backend="eager"),
+}
+
+
+@pytest.mark.parametrize("form", COPIES)
+def test_a_module_refuses_labels_that_would_broadcast(form):
+    program, loss = regression()
+    model, x = COPIES[form](program.module(loss)), torch.randn(64, 1)
+    assert_close(model(x, 3 * x), program.backward(loss)(x, 3 * x)[0])
+    with pytest.raises((ValueError, torch.jit.Error), match=r"y must have 2 dimensions.*\[64\]"):
+        model(x, 3 * x[:, 0])
+    for label in (x[:1], x.expand(64, 3)):
+        with pytest.raises((ValueError, torch.jit.Error), match=r"cost: label must have the input's shape \[64, 1\]"):
+            model(x, label)
+
+
+def test_a_backward_graph_refuses_labels_that_would_broadcast():
+    program, loss = regression()
+    with pytest.raises(ValueError, match="label must have the input's shape"):
+        program.backward(loss)(torch.randn(64, 1), torch.randn(1, 1))
+
+
+def test_a_module_takes_other_sizes_than_declared(program):
+    model = program.module(L.conv2d(L.data("image", [2, 3, 8, 8]), 4, 3))
+    assert model(torch.randn(5, 3, 6, 9)).shape == (5, 4, 4, 7)

@@ -433,3 +433,55 @@ def test_bad_arguments_are_named():
         layer(x, None)
     with pytest.raises(TypeError, match=r"step must be an nn.Module"):
         L.Recurrent(torch.add)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_one_trace_serves_every_batch_size(recompute):
+    layer = L.Recurrent(GRU(dropout=0.3), recompute=recompute)
+    for batch in (5, 4, 3, *range(2, 40, 5), 5):  # 3 and 4 are sizes of the features too
+        assert_equals_loop(layer, torch.randn(3, batch, 3, requires_grad=True), torch.randn(batch, 4))
+    assert len(layer._graphs) == 2  # the first size has a quicker one to itself
+    for batch in (1, 0):
+        assert_equals_loop(layer, torch.randn(3, batch, 3, requires_grad=True), torch.randn(batch, 4))
+    assert layer(torch.randn(0, 9, 3), torch.randn(9, 4))[0].shape == (0, 9, 2)
+
+
+USES_OF_THE_BATCH_SIZE = {
+    "a factor": lambda _, x, h: (x.reshape(x.shape[0] * 3) / x.shape[0], h * x.shape[0] ** -0.5),
+    "a branch": lambda _, x, h: (x * 2 if x.shape[0] > 4 else x, h + x.mean()),
+    "a Python number": lambda _, x, h: (x * len(x), h + sum(x.unbind()).sum()),
+    "a factory": lambda _, x, h: (torch.cat([x, torch.ones(x.shape[0], 1)], 1), h + torch.arange(x.shape[0])[:, None]),
+    "an unused output": lambda _, x, h: (x.repeat(2, 1), (h.T.contiguous() * x.sum()).T),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_THE_BATCH_SIZE)
+def test_a_step_may_use_the_batch_size(use):
+    layer = L.Recurrent(Step(USES_OF_THE_BATCH_SIZE[use]))
+    for batch in (2, 3, 4, 6):
+        inputs = torch.randn(3, batch, 3, requires_grad=True), torch.randn(4, batch).T.requires_grad_()
+        assert_equals_loop(layer, *inputs)
+        assert_equals_loop(layer, *inputs, pick=lambda results: results[1])
+
+
+@pytest.mark.inductor
+def test_a_compiled_step_serves_every_batch_size():
+    layer = L.Recurrent(
+        Step(lambda s, x, h: (h, (h * s.gain + x).tanh()), gain=nn.Parameter(torch.randn(3))), compile=True
+    )
+    for batch, stance in [(2, "default"), (5, "default"), (7, "fail_on_recompile")]:
+        with torch.compiler.set_stance(stance):
+            assert_equals_loop(layer, torch.randn(3, batch, 3), torch.randn(batch, 3))
+
+
+def one_lstm_step(self, x, state):
+    y, state = self.lstm(x[None], state)
+    return y[0], state
+
+
+@pytest.mark.parametrize("x_needs_grad", [False, True])
+def test_a_step_with_an_lstm_trains(x_needs_grad):
+    layer = L.Recurrent(Step(one_lstm_step, lstm=nn.LSTM(3, 4, num_layers=2)))
+    for batch in (2, 5, 6):
+        state = torch.zeros(2, batch, 4), torch.zeros(2, batch, 4)
+        assert_equals_loop(layer, torch.randn(3, batch, 3, requires_grad=x_needs_grad), state)
