@@ -1,6 +1,7 @@
 """The operators, as functions and as modules."""
 
 from mylib import _library  # noqa: F401  (the operators must exist before their rules are registered)
+from mylib.ops import _flops  # noqa: F401
 from mylib.ops._binary_masks import connected_components, mask_iou, mask_nms, masks_to_boxes
 from mylib.ops._box_iou_rotated import box_iou_rotated
 from mylib.ops._box_losses import (
@@ -23,6 +24,7 @@ from mylib.ops._multiscale_roi_align import MultiScaleRoIAlign, multiscale_roi_a
 from mylib.ops._new_empty_tensor import new_empty_tensor
 from mylib.ops._nms import batched_nms, nms
 from mylib.ops._nms_rotated import nms_rotated
+from mylib.ops._number_forms import accept_number_forms
 from mylib.ops._paste_masks import paste_masks
 from mylib.ops._point_sample import point_sample
 from mylib.ops._ps_roi_align import PSRoIAlign, ps_roi_align
@@ -92,3 +94,5 @@ __all__ = [
     "soft_nms",
     "task_aligned_assign",
 ]
+
+accept_number_forms(globals())

@@ -35,7 +35,7 @@ def deform_conv2d(
         offset: [N, 2 * G * kH * kW, H', W'], in input pixels. Channels run through the offset groups, then the taps
             row by row, then (y, x). H' and W' are the height and width that `conv2d` would give.
         weight: [out_channels, C / groups, kH, kW], of input's dtype.
-        bias: [out_channels], of input's dtype.
+        bias: [out_channels]. A wider dtype than input's widens the result.
         stride: Distance between output pixels: one number, or (height, width).
         padding: Zeros added on each side: one number, or (height, width).
         dilation: Distance between taps: one number, or (height, width).
@@ -46,11 +46,30 @@ def deform_conv2d(
     """
     if not torch.jit.is_scripting():
         stride, padding, dilation = _as_pair(stride), _as_pair(padding), _as_pair(dilation)
-    return torch.ops.mylib.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
+    kernel_bias = _bias_for_the_kernel(weight, bias)
+    output = torch.ops.mylib.deform_conv2d(input, offset, weight, kernel_bias, stride, padding, dilation, mask)
+    return _add_remaining_bias(output, bias, kernel_bias)
+
+
+@torch.fx.wrap
+def _bias_for_the_kernel(weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """None for a bias whose dtype widens the result. Autocast chooses that dtype itself."""
+    if not isinstance(bias, Tensor) or bias.dtype == weight.dtype or bias.is_complex():
+        return bias
+    widens = torch.promote_types(bias.dtype, weight.dtype) != weight.dtype and bias.shape == weight.shape[:1]
+    if not torch.jit.is_scripting():
+        widens = widens and (weight.is_meta or not torch.is_autocast_enabled(weight.device.type))
+    return None if widens else bias.to(weight.dtype)
+
+
+@torch.fx.wrap
+def _add_remaining_bias(output: Tensor, bias: Tensor | None, added: Tensor | None) -> Tensor:
+    return output + bias.view(-1, 1, 1) if added is None and bias is not None else output
 
 
 def _as_pair(value: Any) -> Any:
-    return (value, value) if isinstance(value, (int, Integral, torch.SymInt)) else value
+    is_one = isinstance(value, (int, Integral, torch.SymInt)) or (isinstance(value, Tensor) and value.dim() == 0)
+    return (value, value) if is_one else value
 
 
 def _checked_pair(name: str, value: int | Sequence[int], least: int) -> tuple[int, int]:

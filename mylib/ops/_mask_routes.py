@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from mylib.ops._definition import compute_dtype, definition
-from mylib.ops._sizes import Sizes, call_keeping_sizes
+from mylib.ops._sizes import Sizes
 
 __all__ = ["assemble_masks", "mask_stability", "resize_argmax", "resize_masks"]
 
@@ -31,8 +31,6 @@ def resize_masks(
     Returns:
         `[N, H, W]`: bool, or values in the dtype of `logits`.
     """
-    if not torch.jit.is_scripting() and torch.jit.is_tracing():
-        return call_keeping_sizes("resize_masks", logits, size, threshold, via, crop)
     return torch.ops.mylib.resize_masks(logits, size, threshold, via, crop)
 
 
@@ -60,8 +58,6 @@ def assemble_masks(
     Returns:
         `[N, H, W]`: bool, or values in the dtype of the product.
     """
-    if not torch.jit.is_scripting() and torch.jit.is_tracing():
-        return call_keeping_sizes("assemble_masks", prototypes, coefficients, boxes, size, threshold, via, crop)
     return torch.ops.mylib.assemble_masks(prototypes, coefficients, boxes, size, threshold, via, crop)
 
 
@@ -86,8 +82,6 @@ def mask_stability(
     Returns:
         float32 `[N]`: the pixels above `threshold + offset` over those above `threshold - offset`; 0 if there are none.
     """
-    if not torch.jit.is_scripting() and torch.jit.is_tracing():
-        return call_keeping_sizes("mask_stability", logits, size, threshold, offset, via, crop)
     return torch.ops.mylib.mask_stability(logits, size, threshold, offset, via, crop)
 
 
@@ -103,8 +97,6 @@ def resize_argmax(scores: Tensor, size: Sizes, via: Sizes | None = None, crop: S
     Returns:
         int64 `[H, W]` or `[B, H, W]`.
     """
-    if not torch.jit.is_scripting() and torch.jit.is_tracing():
-        return call_keeping_sizes("resize_argmax", scores, size, via, crop)
     return torch.ops.mylib.resize_argmax(scores, size, via, crop)
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
+from mylib._torch import FakeTensor
 from mylib.ops._batching import map_by_folding, register_vmap
 from mylib.ops._definition import compute_dtype, definition
+from mylib.ops._jit_trace import size_table
 
 __all__ = ["ms_deform_attn"]
 
@@ -36,6 +37,9 @@ def ms_deform_attn(
 
 @torch.fx.wrap
 def _shapes_as_tensor(shapes: Tensor | list[tuple[int, int]], value: Tensor) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a plain test)
+        if torch.jit.is_tracing() and not isinstance(shapes, Tensor):
+            return size_table(shapes)
     # Shapes on the CPU reach a GPU kernel with no copy to wait for, but tracing wants all arguments on one device.
     table = shapes if isinstance(shapes, Tensor) else torch.tensor([list(shape) for shape in shapes], device="cpu")
     if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a plain test)

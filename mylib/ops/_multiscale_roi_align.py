@@ -1,11 +1,15 @@
 """RoIAlign over a feature pyramid."""
 
 from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules, size_pair
+from mylib._imports import when_imported
+from mylib.ops._jit_trace import size_table
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, as_int, box_table, register_vmap_rules, size_pair
 
 __all__ = ["MultiScaleRoIAlign", "multiscale_roi_align"]
 
@@ -44,7 +48,14 @@ def multiscale_roi_align(
     """
     table = _pyramid_table(features, boxes)
     return torch.ops.mylib.multiscale_roi_align(
-        features, table, size_pair(output_size), scales, sampling_ratio, aligned, canonical_scale, canonical_level
+        features,
+        table,
+        size_pair(output_size),
+        scales,
+        as_int(sampling_ratio),
+        aligned,
+        canonical_scale,
+        canonical_level,
     )
 
 
@@ -54,10 +65,10 @@ def _pyramid_table(features: list[Tensor], boxes: Boxes) -> Tensor:
     return box_table("multiscale_roi_align", boxes, features[0])
 
 
-def _select_maps(maps: dict[str, Tensor], names: list[str]) -> list[Tensor]:
+def _select_maps(maps: dict[str, Tensor], names: str | list[str]) -> list[Tensor]:
     chosen: list[Tensor] = []
     for name, value in maps.items():  # TorchScript has no filtered comprehension
-        if name in names:
+        if names.find(name) >= 0 if isinstance(names, str) else name in names:
             chosen.append(value)
     if len(chosen) == 0:
         raise ValueError(f"MultiScaleRoIAlign: x must hold one of the maps {names}, got {list(maps.keys())}")
@@ -66,12 +77,21 @@ def _select_maps(maps: dict[str, Tensor], names: list[str]) -> list[Tensor]:
 
 def _infer_scales(maps: list[Tensor], image_shapes: list[tuple[int, int]]) -> list[float]:
     """The power of two nearest to each map's share of the largest image. Padding inflates it: the smaller axis wins."""
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a branch on this test alone)
+        if torch.jit.is_tracing():
+            return _traced_scales(maps, image_shapes)
     height, width = 0, 0
     for shape in image_shapes:
         height, width = max(height, _unbounded(shape[0])), max(width, _unbounded(shape[1]))
     if height <= 0 or width <= 0:
         raise ValueError(f"MultiScaleRoIAlign: image_shapes must hold a positive (height, width), got {image_shapes}")
     return [min(_nearest_power_of_two(m.shape[-2], height), _nearest_power_of_two(m.shape[-1], width)) for m in maps]
+
+
+def _traced_scales(maps: list[Tensor], image_shapes: Any) -> Any:
+    """The same in tensors, which is what sizes are under torch.jit.trace."""
+    largest = size_table(image_shapes).amax(0).double()
+    return [(size_table([m.shape[-2:]]) / largest).min().log2().round().exp2() for m in maps]
 
 
 def _unbounded(size: int) -> int:
@@ -99,6 +119,7 @@ class MultiScaleRoIAlign(RoIModule):
     """
 
     scales: list[float] | None
+    __repr__ = nn.Module.__repr__
 
     def __init__(
         self,
@@ -110,10 +131,10 @@ class MultiScaleRoIAlign(RoIModule):
         canonical_level: int = 4,
         scales: Sequence[float] | None = None,
     ) -> None:
-        super().__init__()
-        self.featmap_names = list(featmap_names)
+        nn.Module.__init__(self)  # not torchvision's, which may be a base
+        self.featmap_names = featmap_names if isinstance(featmap_names, str) else list(featmap_names)
         self.output_size = tuple(size_pair(output_size))
-        self.sampling_ratio = sampling_ratio
+        self.sampling_ratio = as_int(sampling_ratio)
         self.canonical_scale = canonical_scale
         self.canonical_level = canonical_level
         self.scales = None if scales is None else [float(scale) for scale in scales]
@@ -134,3 +155,12 @@ class MultiScaleRoIAlign(RoIModule):
             float(self.canonical_scale),
             int(self.canonical_level),
         )
+
+
+def _pass_for_torchvisions(poolers: ModuleType) -> None:
+    """Its R-CNN constructors take only an instance of its own class. Every method of that class is overridden."""
+    if hasattr(poolers, "MultiScaleRoIAlign"):
+        MultiScaleRoIAlign.__bases__ = (RoIModule, poolers.MultiScaleRoIAlign)
+
+
+when_imported("torchvision.ops.poolers", _pass_for_torchvisions)

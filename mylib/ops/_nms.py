@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mylib import _torch
+
 __all__ = ["batched_nms", "nms"]
 
 
@@ -26,6 +28,8 @@ def batched_nms(
 ) -> Tensor:
     """`nms` within each class: a box suppresses only boxes with the same value in `idxs`.
 
+    If `boxes` has no elements the result is empty, whatever its shape and whatever `scores` and `idxs` are.
+
     Args:
         boxes: [N, 4] as (x1, y1, x2, y2), of a floating or integer dtype.
         scores: [N], of any floating dtype. Among equal scores the lower index is better.
@@ -36,7 +40,21 @@ def batched_nms(
     Returns:
         The int64 indices of the kept boxes of all classes, best first.
     """
+    if _is_known_empty(boxes):
+        boxes, scores, idxs = boxes.new_empty(0, 4), boxes.new_empty(0, dtype=torch.float32), boxes.new_empty(0)
     return torch.ops.mylib.batched_nms(boxes, scores, idxs, iou_threshold, max_output)
+
+
+def _is_known_empty(boxes: Tensor) -> bool:
+    """False for a count that a tracer must leave open."""
+    if not torch.jit.is_scripting():
+        if not isinstance(boxes, Tensor):
+            return False
+        if torch.compiler.is_compiling():
+            return _torch.statically_known_true(boxes.numel() == 0)
+        if not isinstance(boxes.numel(), int):
+            return False
+    return boxes.numel() == 0
 
 
 def fake_kept_indices(boxes: Tensor, max_output: int | None) -> Tensor:

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from mylib.ops._definition import definition
 from mylib.ops._mask_routes import widened
-from mylib.ops._sizes import Sizes, call_keeping_sizes
+from mylib.ops._sizes import Sizes
 
 __all__ = ["paste_masks"]
 
@@ -29,8 +29,6 @@ def paste_masks(
     Returns:
         `[N, H, W]`: bool, or values in the dtype of `masks`.
     """
-    if not torch.jit.is_scripting() and torch.jit.is_tracing():
-        return call_keeping_sizes("paste_masks", masks, boxes, size, threshold, aligned)
     return torch.ops.mylib.paste_masks(masks, boxes, size, threshold, aligned)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules, size_pair
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, as_int, box_table, register_vmap_rules, size_pair
 
 __all__ = ["PSRoIAlign", "ps_roi_align"]
 
@@ -33,7 +33,7 @@ def ps_roi_align(
         A contiguous [K, C, height, width] tensor.
     """
     table = box_table("ps_roi_align", boxes, input)
-    return torch.ops.mylib.ps_roi_align(input, table, size_pair(output_size), spatial_scale, sampling_ratio)
+    return torch.ops.mylib.ps_roi_align(input, table, size_pair(output_size), spatial_scale, as_int(sampling_ratio))
 
 
 class PSRoIAlign(RoIModule):
@@ -45,7 +45,7 @@ class PSRoIAlign(RoIModule):
         super().__init__()
         self.output_size = output_size
         self.spatial_scale = float(spatial_scale)
-        self.sampling_ratio = sampling_ratio
+        self.sampling_ratio = as_int(sampling_ratio)
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
         return ps_roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio)

@@ -25,6 +25,14 @@ def _as_pair(size: Any) -> Any:
     return (size, size) if is_one else tuple(size)
 
 
+def as_int(number: int) -> int:
+    """A whole number may come as a float, as from a configuration file."""
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a branch on this test alone)
+        if isinstance(number, float) and number % 1 == 0:
+            return int(number)
+    return number
+
+
 def box_table(op: str, boxes: Boxes, like: Tensor, coordinates: int = 4) -> Tensor:
     """`boxes` as one tensor whose rows start with an image index. A list has one tensor for each image."""
     if isinstance(boxes, Tensor):

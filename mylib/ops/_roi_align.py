@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules, size_pair
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, as_int, box_table, register_vmap_rules, size_pair
 
 __all__ = ["RoIAlign", "roi_align"]
 
@@ -36,7 +36,9 @@ def roi_align(
         A contiguous [K, C, height, width] tensor.
     """
     table = box_table("roi_align", boxes, input)
-    return torch.ops.mylib.roi_align(input, table, size_pair(output_size), spatial_scale, sampling_ratio, aligned)
+    return torch.ops.mylib.roi_align(
+        input, table, size_pair(output_size), spatial_scale, as_int(sampling_ratio), aligned
+    )
 
 
 class RoIAlign(RoIModule):
@@ -52,7 +54,7 @@ class RoIAlign(RoIModule):
         super().__init__()
         self.output_size = output_size
         self.spatial_scale = float(spatial_scale)
-        self.sampling_ratio = sampling_ratio
+        self.sampling_ratio = as_int(sampling_ratio)
         self.aligned = aligned
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules, size_pair
+from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, as_int, box_table, register_vmap_rules, size_pair
 
 __all__ = ["RoIAlignRotated", "roi_align_rotated"]
 
@@ -37,7 +37,7 @@ def roi_align_rotated(
     """
     table = box_table("roi_align_rotated", boxes, input, 5)
     return torch.ops.mylib.roi_align_rotated(
-        input, table, size_pair(output_size), spatial_scale, sampling_ratio, aligned
+        input, table, size_pair(output_size), spatial_scale, as_int(sampling_ratio), aligned
     )
 
 
@@ -54,7 +54,7 @@ class RoIAlignRotated(RoIModule):
         super().__init__()
         self.output_size = output_size
         self.spatial_scale = float(spatial_scale)
-        self.sampling_ratio = sampling_ratio
+        self.sampling_ratio = as_int(sampling_ratio)
         self.aligned = aligned
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:

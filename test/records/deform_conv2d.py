@@ -130,7 +130,7 @@ BAD_INPUTS = (
     BadInput("integer input", lambda a: {"input": a["input"].long()}, "input must be float64"),
     BadInput("integer offset", lambda a: {"offset": a["offset"].long()}, "offset must be float64"),
     BadInput("weight dtype", lambda a: {"weight": a["weight"].double()}, "weight must have input's dtype, Float"),
-    BadInput("bias dtype", lambda a: {"bias": a["weight"][:, 0, 0, 0].half()}, "bias must have input's dtype"),
+    BadInput("complex bias", lambda a: {"bias": a["weight"][:, 0, 0, 0].cfloat()}, "bias must have input's dtype"),
 )
 
 RECORDS = [
