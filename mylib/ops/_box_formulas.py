@@ -61,7 +61,7 @@ def iou(first: Tensor, second: Tensor, fmt: str = "xyxy", mode: str = "iou") -> 
     shared, area1, area2 = areas(first, second, fmt)
     if mode == "iou":
         return ratio(shared, area1 + area2 - shared)
-    return ratio(shared, where(area2.isnan(), area2, area1 if mode == "iof" else minimum(area1, area2)))
+    return ratio(shared, area1 + where(area2.isnan(), area2, 0.0) if mode == "iof" else minimum(area1, area2))
 
 
 def _aspect_angle(boxes: Tensor) -> Tensor:

@@ -87,6 +87,8 @@ def is_clear(message: str, trial: Trial) -> bool:
     """It names the operator, or says what an argument must be. torch's own reports often hold a word such as "size"."""
     if re.search("allocate memory|size calculation overflowed|integer multiplication overflow", message):
         return trial.kind == "private"  # a backward operator is told its gradient's shape, as torch.zeros is
+    if "to a fixed-size array of size" in message:  # torch refuses a list that does not fit the schema's `bool[2]`
+        return trial.kind == "private"
     operators = "|".join(name.partition(".")[0].lstrip("_") for name in (trial.record.name, trial.function.__name__))
     named = re.search(rf"\b_?({operators})(_backward)?[:(]|\b({'|'.join(trial.arguments)}) must\b", message)
     return bool(named) and not re.search("INTERNAL ASSERT|bad_alloc", message)
