@@ -24,6 +24,16 @@ def random_masks(draw: Draw, count: int, size: tuple[int, int]) -> Tensor:
     return masks if dtype == torch.bool else masks.to(dtype) << (8 * dtype.itemsize - 2)
 
 
+def tangled_masks(height: int, width: int) -> Tensor:
+    """Shapes whose parts join late or never."""
+    y, x = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
+    comb, checks = (x % 2 == 0) | (y == height - 1), (x + y) % 2 == 0
+    snake = (x % 2 == 0) | (y == torch.where(x % 4 == 1, height - 1, 0))
+    rings = torch.maximum((x - width // 2).abs(), (y - height // 2).abs()) % 2 == 0
+    sides = (x == 0) | (x == width - 1)  # adjacent in memory
+    return torch.stack([comb, checks, snake, rings, sides, (x + y) % 3 == 0])
+
+
 def bad_mask_inputs(name: str) -> tuple[BadInput, ...]:
     message = rf"{name} must have shape \[N, H, W\]"
     return (

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from records._binary_masks import tangled_masks
 from scipy import ndimage
 
 from mylib import ops
@@ -41,12 +42,7 @@ def test_noise_is_labelled_as_scipy_does(seed, height, width, density, connectiv
 
 @both_connectivities
 def test_shapes_that_join_late_or_never(connectivity):
-    y, x = torch.meshgrid(torch.arange(129), torch.arange(192), indexing="ij")
-    comb, checks = (x % 2 == 0) | (y == 128), (x + y) % 2 == 0
-    snake = (x % 2 == 0) | (y == torch.where(x % 4 == 1, 128, 0))
-    rings = torch.maximum((x - 96).abs(), (y - 64).abs()) % 2 == 0
-    sides = (x == 0) | (x == 191)  # adjacent in memory
-    check_against_scipy(torch.stack([comb, checks, snake, rings, sides, (x + y) % 3 == 0]), connectivity)
+    check_against_scipy(tangled_masks(129, 192), connectivity)
 
 
 @both_connectivities
