@@ -3,18 +3,15 @@
 
 #include <cstdint>
 
-#include "common/numeric.h"
+#include "common/box_iou.h"
 
 namespace mylib {
 
-// What the pixels that two masks share are divided by.
-enum class MaskOverlap { kUnion, kFirst, kSmaller };
-
 // It never falls as `shared` grows.
-MYLIB_HOST_DEVICE float mask_overlap(int64_t shared, int64_t first_area, int64_t second_area, MaskOverlap mode) {
+MYLIB_HOST_DEVICE float mask_overlap(int64_t shared, int64_t first_area, int64_t second_area, OverlapMode mode) {
   if (shared == 0) return 0;
-  const int64_t whole = mode == MaskOverlap::kUnion   ? first_area + second_area - shared
-                        : mode == MaskOverlap::kFirst ? first_area
+  const int64_t whole = mode == OverlapMode::kUnion   ? first_area + second_area - shared
+                        : mode == OverlapMode::kFirst ? first_area
                                                       : lesser(first_area, second_area);
   return static_cast<float>(static_cast<double>(shared) / static_cast<double>(whole));
 }

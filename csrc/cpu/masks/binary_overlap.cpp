@@ -108,7 +108,7 @@ std::vector<PackedMask> packed(const at::Tensor& masks) {
 }
 
 at::Tensor mask_iou(const at::Tensor& masks1, const at::Tensor& masks2, std::string_view mode_name) {
-  const MaskOverlap mode = checks::check_mask_iou(masks1, masks2, mode_name);
+  const OverlapMode mode = checks::check_mask_iou(masks1, masks2, mode_name);
   const int64_t rows = masks1.size(0), columns = masks2.size(0);
   at::Tensor result = empty_output({rows, columns}, at::kFloat);
   if (result.numel() == 0) return result;
@@ -133,7 +133,7 @@ at::Tensor mask_iou(const at::Tensor& masks1, const at::Tensor& masks2, std::str
 }
 
 struct MaskSuppression {
-  MaskOverlap mode;
+  OverlapMode mode;
   double threshold;
 
   bool suppresses(const PackedMask& kept, const PackedMask& candidate) const {

@@ -53,7 +53,7 @@ at::Tensor masks_to_boxes(const at::Tensor& masks) {
 }
 
 at::Tensor mask_iou(const at::Tensor& masks1, const at::Tensor& masks2, std::string_view mode_name) {
-  const MaskOverlap mode = checks::check_mask_iou(masks1, masks2, mode_name);
+  const OverlapMode mode = checks::check_mask_iou(masks1, masks2, mode_name);
   const DeviceGuard guard(masks1);
   const at::Tensor overlaps = masks1.new_empty({masks1.size(0), masks2.size(0)}, at::kFloat);
   if (overlaps.numel() == 0) return overlaps;
@@ -73,7 +73,7 @@ at::Tensor best_first(Stream stream, const at::Tensor& scores) {
 
 at::Tensor mask_nms(const at::Tensor& masks, const at::Tensor& scores, double iou_threshold,
                     const std::optional<at::Tensor>& idxs, std::string_view mode_name) {
-  const MaskOverlap mode = checks::check_mask_nms(masks, scores, idxs, mode_name);
+  const OverlapMode mode = checks::check_mask_nms(masks, scores, idxs, mode_name);
   const DeviceGuard guard(masks);
   const int64_t count = masks.size(0);
   const at::Tensor kept = masks.new_empty({count}, at::kLong);

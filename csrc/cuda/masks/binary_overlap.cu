@@ -86,7 +86,7 @@ __global__ void summarise(PackedMasks packed) {
 
 // The whole warp must call it, for one pair.
 __device__ float overlap_of(const PackedMasks& first, int64_t i, const PackedMasks& second, int64_t j,
-                            MaskOverlap mode) {
+                            OverlapMode mode) {
   const MaskSummary a = first.summaries[i], b = second.summaries[j];
   const int64_t begin = Greater{}(a.first_word, b.first_word), end = lesser(a.end_word, b.end_word);
   if (begin >= end) return 0;
@@ -97,7 +97,7 @@ __device__ float overlap_of(const PackedMasks& first, int64_t i, const PackedMas
   return mask_overlap(warp_reduce(shared, Sum{}), a.area, b.area, mode);
 }
 
-__global__ void compare_all(PackedMasks first, PackedMasks second, MaskOverlap mode, float* overlaps) {
+__global__ void compare_all(PackedMasks first, PackedMasks second, OverlapMode mode, float* overlaps) {
   for (int64_t pair : warp_stride(first.count * second.count)) {
     const float overlap = overlap_of(first, pair / second.count, second, pair % second.count, mode);
     if (lane_index() == 0) overlaps[pair] = overlap;
@@ -143,7 +143,7 @@ void launch_pack_masks(Stream stream, const uint8_t* masks, int64_t pixels_per_m
   launch(summarise, stream, grid_for_blocks(stream, packed.count, kThreads), packed);
 }
 
-void launch_mask_iou(Stream stream, const PackedMasks& first, const PackedMasks& second, MaskOverlap mode,
+void launch_mask_iou(Stream stream, const PackedMasks& first, const PackedMasks& second, OverlapMode mode,
                      float* overlaps) {
   launch(compare_all, stream, grid_for_warps(stream, first.count * second.count), first, second, mode, overlaps);
 }

@@ -25,7 +25,7 @@ struct PackedMasks {
 
 void launch_pack_masks(Stream stream, const uint8_t* masks, int64_t pixels_per_mask, const PackedMasks& packed);
 
-void launch_mask_iou(Stream stream, const PackedMasks& first, const PackedMasks& second, MaskOverlap mode,
+void launch_mask_iou(Stream stream, const PackedMasks& first, const PackedMasks& second, OverlapMode mode,
                      float* overlaps);
 
 constexpr int64_t kMasksPerRound = 256;
@@ -34,7 +34,7 @@ struct MaskSelection {
   PackedMasks masks;
   const int64_t* order;   // the masks, best first
   const int64_t* labels;  // or null
-  MaskOverlap mode;
+  OverlapMode mode;
   double threshold;
 
   bool* dropped;     // by rank; false at the start

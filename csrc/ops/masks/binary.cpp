@@ -3,18 +3,12 @@
 #include "mylib/binary_masks.h"
 #include "ops/base/arguments.h"
 #include "ops/base/dispatch.h"
+#include "ops/boxes/options.h"
 #include "ops/masks/binary_checks.h"
 #include "ops/nms/checks.h"
 
 namespace mylib::checks {
 namespace {
-
-MaskOverlap overlap_named(const char* op, std::string_view mode) {
-  if (mode == "iou") return MaskOverlap::kUnion;
-  if (mode == "iof") return MaskOverlap::kFirst;
-  TORCH_CHECK_VALUE(mode == "ios", op, ": mode must be 'iou', 'iof' or 'ios', got '", mode, "'");
-  return MaskOverlap::kSmaller;
-}
 
 // For a limit, a size that is still symbolic counts as 0: the kernel checks again.
 int64_t known(const c10::SymInt& size) {
@@ -37,16 +31,16 @@ void check_masks_to_boxes(const at::Tensor& masks) {
   check_binary_masks("masks_to_boxes", "masks", masks);
 }
 
-MaskOverlap check_mask_iou(const at::Tensor& masks1, const at::Tensor& masks2, std::string_view mode) {
+OverlapMode check_mask_iou(const at::Tensor& masks1, const at::Tensor& masks2, std::string_view mode) {
   constexpr const char* op = "mask_iou";
   check_binary_masks(op, "masks1", masks1);
   check_binary_masks(op, "masks2", masks2);
   check_shape(op, "masks2", masks2, {masks2.sym_size(0), masks1.sym_size(1), masks1.sym_size(2)});
   check_same_device(op, "masks2", masks2, "masks1", masks1);
-  return overlap_named(op, mode);
+  return parse_overlap_mode(op, mode);
 }
 
-MaskOverlap check_mask_nms(const at::Tensor& masks, const at::Tensor& scores, const std::optional<at::Tensor>& idxs,
+OverlapMode check_mask_nms(const at::Tensor& masks, const at::Tensor& scores, const std::optional<at::Tensor>& idxs,
                            std::string_view mode) {
   constexpr const char* op = "mask_nms";
   check_binary_masks(op, "masks", masks);
@@ -61,7 +55,7 @@ MaskOverlap check_mask_nms(const at::Tensor& masks, const at::Tensor& scores, co
     if (idxs->scalar_type() != at::kBool) check_coordinates(op, "idxs", *idxs);
     check_same_device(op, "idxs", *idxs, "masks", masks);
   }
-  return overlap_named(op, mode);
+  return parse_overlap_mode(op, mode);
 }
 
 void check_connected_components(const at::Tensor& masks, int64_t connectivity) {

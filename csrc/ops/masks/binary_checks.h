@@ -15,9 +15,9 @@ void check_binary_masks(const char* op, const char* name, const at::Tensor& mask
 
 void check_masks_to_boxes(const at::Tensor& masks);
 
-MaskOverlap check_mask_iou(const at::Tensor& masks1, const at::Tensor& masks2, std::string_view mode);
+OverlapMode check_mask_iou(const at::Tensor& masks1, const at::Tensor& masks2, std::string_view mode);
 
-MaskOverlap check_mask_nms(const at::Tensor& masks, const at::Tensor& scores, const std::optional<at::Tensor>& idxs,
+OverlapMode check_mask_nms(const at::Tensor& masks, const at::Tensor& scores, const std::optional<at::Tensor>& idxs,
                            std::string_view mode);
 
 // Labels and areas are int32.
