@@ -1,14 +1,19 @@
 """The demo: what it finds, which photos it reads, and what it says when it cannot."""
 
+import json
 import re
 
 import numpy as np
+import pycocotools.mask
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
+from pycocotools.coco import COCO
+from scipy import ndimage
 from skimage import data, filters, measure, segmentation
 
 import mylib
 from examples import find_similar
+from examples.similar import searching
 
 COINS = Image.fromarray(data.coins())
 TOP_ROW = COINS.crop((0, 0, 384, 92))  # six coins, the marked one among them
@@ -27,16 +32,24 @@ def demo(tmp_path, capsys):
     return run
 
 
-def coin_centres():
-    """(x, y) of each coin, by a watershed between dark and bright pixels, which shares nothing with the demo."""
+def true_coins():
+    """Each coin's region, by a watershed between dark and bright pixels, which shares nothing with the demo."""
     grey = data.coins()
     bright = segmentation.watershed(filters.sobel(grey), (grey < 30) + 2 * (grey > 150)) == 2
-    return np.array([r.centroid[::-1] for r in measure.regionprops(measure.label(bright)) if r.area > 500])
+    return [
+        region for region in measure.regionprops(measure.label(ndimage.binary_fill_holes(bright))) if region.area > 500
+    ]
+
+
+def written_masks(folder):
+    coco = COCO(folder / "found.json")
+    return np.array([coco.annToMask(annotation) for annotation in coco.dataset["annotations"]], bool)
 
 
 def test_finds_each_of_the_24_coins_once(demo, tmp_path):
     printed, boxes = demo()
-    distances = np.linalg.norm((boxes[:, None, :2] + boxes[:, None, 2:]) / 2 - coin_centres(), axis=2)
+    centres = np.array([coin.centroid[::-1] for coin in true_coins()])
+    distances = np.linalg.norm((boxes[:, None, :2] + boxes[:, None, 2:]) / 2 - centres, axis=2)
     assert distances.shape == (24, 24) and ((distances < 7).sum(0) == 1).all()
     assert re.search(r"Found 24 objects like the marked one in \d\d,\d\d\d windows", printed)
     assert f"Instruction set: {mylib.instruction_set()}" in printed
@@ -44,6 +57,46 @@ def test_finds_each_of_the_24_coins_once(demo, tmp_path):
     picture = np.array(Image.open(tmp_path / "found.png"))
     left, top, right, _ = (2 * boxes[-1]).astype(int)
     assert (picture[top - 1 : top + 3, (left + right) // 2] == (0, 255, 0)).all(-1).any()
+
+
+def test_outlines_each_coin_and_writes_its_mask(demo, tmp_path):
+    demo("--no-compare")
+    masks = written_masks(tmp_path)
+    assert masks.shape == (24, 303, 384)
+    for coin in true_coins():
+        shared = masks[:, coin.coords[:, 0], coin.coords[:, 1]].sum(1)
+        assert (shared / (masks.sum((1, 2)) + coin.area - shared)).max() > 0.9
+    picture = np.array(Image.open(tmp_path / "found.png"))
+    for annotation in json.loads((tmp_path / "found.json").read_text())["annotations"]:
+        assert annotation["area"] == pycocotools.mask.area(annotation["segmentation"])
+        assert annotation["bbox"] == pycocotools.mask.toBbox(annotation["segmentation"]).tolist()
+        x, y, width, height = (2 * int(value) for value in annotation["bbox"])
+        assert (picture[y : y + height, x : x + width] == (255, 0, 255)).all(-1).sum() > 2 * (width + height)
+
+
+def test_tiles_bound_the_features_and_change_no_box(demo, monkeypatch):
+    whole_printed, whole = demo("--no-compare")
+    sides, gradients = [], searching.oriented_gradients
+    monkeypatch.setattr(searching, "TILE_SIDE", 100)
+    monkeypatch.setattr(
+        searching, "oriented_gradients", lambda part, side: sides.extend(part.size) or gradients(part, side)
+    )
+    tiled_printed, tiled = demo("--no-compare")
+    assert tiled.tolist() == whole.tolist() and tiled_printed.splitlines()[0] == whole_printed.splitlines()[0]
+    assert max(sides) < 230
+
+
+@pytest.mark.parametrize("colours", [["white"] * 2, ["black"] * 2, ["grey"] * 2, ["white", "black"]], ids=str)
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_shapes_of_any_shade_stand_out_from_a_transparent_background(demo, tmp_path, colours, mode):
+    photo = Image.new("RGBA", (200, 60), (255, 255, 255, 0))
+    for left, colour in zip((10, 110), colours, strict=True):
+        for start in (left, left + 50):
+            ImageDraw.Draw(photo).ellipse([start, 15, start + 30, 45], colour)
+    photo.convert(mode).save(tmp_path / "shapes.png")
+    demo(tmp_path / "shapes.png", "--no-compare", "--box", 5, 10, 46, 51)
+    alike = np.array(photo.getchannel("A"))[:, : 200 if colours[0] == colours[1] else 100] > 0
+    assert (written_masks(tmp_path).any(0)[:, : alike.shape[1]] != alike).sum() < 0.03 * alike.sum()
 
 
 def turned_by_exif(path):
@@ -86,6 +139,8 @@ def test_a_large_photo_gets_boxes_in_its_own_pixels(demo, tmp_path):
     TOP_ROW.resize((3840, 920)).save(tmp_path / "large.jpg")
     _, boxes = demo(tmp_path / "large.jpg", "--no-compare", "--box", *(10 * value for value in find_similar.COIN))
     np.testing.assert_allclose(np.sort(boxes[:, 0] + boxes[:, 2]) / 20, [44, 100, 155, 215, 276, 334], atol=5)
+    centres = sorted(ndimage.center_of_mass(mask[::10, ::10])[1] for mask in written_masks(tmp_path))
+    np.testing.assert_allclose(centres, [44, 100, 155, 215, 276, 334], atol=3)
 
 
 def test_a_box_around_the_whole_photo_finds_itself(demo):
