@@ -4,9 +4,9 @@ The operators behind these functions hold the counts of all masks in one row, as
 beside [N, 2] spans that say where each mask's counts start and end.
 """
 
-import operator
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from reprlib import repr as short_repr
 from typing import Any
@@ -75,13 +75,17 @@ def _bytes_of(characters: Tensor) -> bytes:
 
 
 def _integers(values: Any) -> "array[int] | None":
-    """None unless `values` is a sequence of integers that fit 64 bits."""
-    if isinstance(values, (Mapping, set, bytes)):
+    """None unless `values` is a sequence of whole numbers that fit 64 bits. Some writers of JSON give 12 as 12.0."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, Sequence) or isinstance(values, (str, bytes, bytearray)):
         return None
-    try:
-        return array("q", map(operator.index, values.tolist() if hasattr(values, "tolist") else values))
-    except (TypeError, OverflowError):
-        return None
+    with suppress(TypeError, OverflowError):
+        return array("q", values)
+    with suppress(TypeError, OverflowError):
+        return array(
+            "q", (int(value) if isinstance(value, float) and value.is_integer() else value for value in values)
+        )
+    return None
 
 
 def _read_size(size: Any, name: str) -> list[int]:

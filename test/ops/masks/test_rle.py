@@ -56,6 +56,10 @@ def test_runs_of_no_pixels_are_read():
     assert ops.decode_rle([{"size": (2, 2), "counts": (0, 1, 0, 1, 0, 0, 2, 0)}]).tolist() == [[[1, 0], [1, 0]]]
 
 
+def test_whole_numbers_may_have_a_point():
+    assert ops.decode_rle(json.loads('[{"size": [1.0, 3.0], "counts": [1.0, 2e0]}]')).tolist() == [[[0, 1, 1]]]
+
+
 def test_nothing_to_encode_or_decode():
     assert ops.encode_rle(torch.zeros(0, 3, 4)) == []
     assert ops.decode_rle([]).shape == (0, 0, 0) and ops.decode_rle([], size=(3, 4)).shape == (0, 3, 4)
