@@ -11,19 +11,27 @@ namespace mylib::cpu {
 
 struct PlacedBox {
   int64_t image;  // counted through the maps: map * batch + image
-  float top;      // boxes go from the top down, so that neighbours find their rows in the cache
-  int64_t row;
+  uint32_t row;
+  float top;
 };
 
-struct PlacedBoxes {
-  at::Tensor coordinates;         // the boxes, contiguous, as float32 or float64
-  std::vector<PlacedBox> placed;  // by image
-  std::vector<int64_t> not_finite, without_map;
+using BoxList = at::ArrayRef<PlacedBox>;
 
-  at::ArrayRef<PlacedBox> of_image(int64_t image) const;
+struct PlacedBoxes {
+  at::Tensor coordinates;  // the boxes, contiguous, as float32 or float64
+  std::vector<PlacedBox> placed;
+  std::vector<int64_t> not_finite, without_map;
 };
 
 // `like` has the features' dtype. Throws for an image index outside the batch.
 PlacedBoxes place_boxes(const roi::Call& call, const at::Tensor& boxes, const at::Tensor& like, int64_t batch);
+
+// Both sorts are stable. The second also orders each image's boxes from the top down, so that neighbours find their
+// rows in the cache.
+void sort_by_image(PlacedBox* boxes, int64_t count);
+void sort_by_image_and_top(PlacedBox* boxes, int64_t count);
+
+// Of boxes that are sorted by image.
+BoxList boxes_of_image(BoxList boxes, int64_t image);
 
 }  // namespace mylib::cpu

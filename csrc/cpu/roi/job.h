@@ -4,7 +4,9 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
+#include "cpu/base/tensors.h"
 #include "cpu/roi/boxes.h"
+#include "cpu/roi/frame.h"
 #include "ops/roi/call.h"
 
 namespace mylib::cpu {
@@ -23,16 +25,31 @@ struct RoiMap {
 
 struct RoiJob {
   const roi::Call& call;
-  const PlacedBoxes& boxes;
+  const at::Tensor& coordinates;
   roi::Options options;
   bool backward;
-  int64_t batch, channels, rows, columns;  // the last three of the pooled tensor
-  int64_t lanes;                           // of the kernels' vectors
+  int64_t batch, channels, rows, columns;     // the last three of the pooled tensor
+  c10::SmallVector<RoiFrame, 5> frames = {};  // of each map
+
+  // These three are only for the boxes that go through taps.
+  int64_t lanes = 0;  // of the kernels' vectors
   c10::SmallVector<RoiMap, 5> maps = {};
+  bool adds = false;  // the gradient already holds zeros, or other boxes' share
 
   bool is_rotated() const { return options.method == roi::Method::kRotated; }
   int64_t bins() const { return rows * columns; }
-  const RoiMap& map_of(int64_t image) const { return maps[image / batch]; }
+  int64_t level_of(int64_t image) const { return image < batch ? 0 : image / batch; }
+  const RoiMap& map_of(int64_t image) const { return maps[level_of(image)]; }
+  const RoiFrame& frame_of(int64_t image) const { return frames[level_of(image)]; }
+
+  // Calls `body(coordinates_of)`, where `coordinates_of(box)` points past the box's image index.
+  template <typename Body>
+  void with_coordinates(Body&& body) const {
+    with_compute_type(coordinates.scalar_type(), [&](auto zero) {
+      const auto* first = coordinates.const_data_ptr<decltype(zero)>();
+      body([first, step = call.box_columns()](const PlacedBox& box) { return first + box.row * step + 1; });
+    });
+  }
 
   // Whether the planes kernels fill a vector with rows of bins, because channels would leave it half empty. This must
   // not depend on the thread count: the two ways round differently.

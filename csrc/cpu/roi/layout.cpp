@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "cpu/base/tensors.h"
-
 namespace mylib::cpu {
 namespace {
 
@@ -45,13 +43,12 @@ double saving_by_tile(const RoiJob& job, double box_width) {
   return job.rows * (in_planes - job.columns * kCostOfSampleInTile * ratio * ratio);
 }
 
-void tile_sparsely_sampled_maps(RoiJob& job) {
+void tile_sparsely_sampled_maps(RoiJob& job, BoxList boxes) {
   c10::SmallVector<double, 5> savings(job.maps.size());
-  with_compute_type(job.boxes.coordinates.scalar_type(), [&](auto zero) {
-    const auto* coordinates = job.boxes.coordinates.const_data_ptr<decltype(zero)>();
-    for (const PlacedBox& box : job.boxes.placed) {
-      const int64_t map = box.image / job.batch;
-      const double width = double(coordinates[box.row * 5 + 3]) - coordinates[box.row * 5 + 1];
+  job.with_coordinates([&](auto coordinates_of) {
+    for (const PlacedBox& box : boxes) {
+      const int64_t map = job.level_of(box.image);
+      const double width = double(coordinates_of(box)[2]) - coordinates_of(box)[0];
       savings[map] += saving_by_tile(job, width * job.call.scales[map]);
     }
   });
@@ -69,9 +66,9 @@ bool may_use_planes(at::TensorList maps, const roi::Options& options) {
   return options.method != roi::Method::kRotated && std::any_of(maps.begin(), maps.end(), is_planar);
 }
 
-void choose_layouts(RoiJob& job, at::TensorList maps) {
+void choose_layouts(RoiJob& job, BoxList boxes, at::TensorList maps) {
   for (const at::Tensor& map : maps) job.maps.push_back(layout_by_strides(job, map));
-  if (may_repay_a_tile(job)) tile_sparsely_sampled_maps(job);
+  if (may_repay_a_tile(job)) tile_sparsely_sampled_maps(job, boxes);
 }
 
 }  // namespace mylib::cpu

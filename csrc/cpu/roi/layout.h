@@ -13,6 +13,6 @@ namespace mylib::cpu {
 bool may_use_planes(at::TensorList maps, const roi::Options& options);
 
 // Fills in `job.maps`.
-void choose_layouts(RoiJob& job, at::TensorList maps);
+void choose_layouts(RoiJob& job, BoxList boxes, at::TensorList maps);
 
 }  // namespace mylib::cpu

@@ -1,19 +1,14 @@
-// Rotated boxes on an image or a mask. With so few channels, storing the taps would cost more than using them.
+// Rotated boxes on an image, a mask or a thin map. With so few channels, storing the taps would cost more than using
+// them.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include "cpu/roi/boxes.h"
-#include "ops/roi/call.h"
+#include "cpu/roi/job.h"
 
 namespace mylib::cpu {
 
-constexpr int64_t kMostDirectChannels = 4;
+bool suits_direct_sampling(const RoiJob& job);
 
-// As `pool_boxes` and `spread_boxes`.
-void pool_rotated_directly(const roi::Call& call, const PlacedBoxes& boxes, const at::Tensor& map,
-                           const at::Tensor& output);
-void spread_rotated_directly(const roi::Call& call, const PlacedBoxes& boxes, const at::Tensor& grad,
-                             const at::Tensor& map_grad);
+// The forward writes the boxes' rows of `pooled`, and the backward all of `map`. The boxes are sorted by image.
+void sample_rotated_directly(const RoiJob& job, BoxList boxes, const at::Tensor& map, const at::Tensor& pooled);
 
 }  // namespace mylib::cpu

@@ -8,8 +8,8 @@
 
 #include "common/host_device.h"
 #include "cpu/base/parallel.h"
-#include "cpu/base/tensors.h"
 #include "cpu/roi/job.h"
+#include "cpu/roi/schedule.h"
 #include "cpu/roi/taps.h"
 
 namespace mylib::cpu {
@@ -17,56 +17,41 @@ namespace mylib::cpu {
 template <typename T>
 class TapTable {
  public:
-  explicit TapTable(const RoiJob& job)
-      : job_(job), stores_(ceil_div<int64_t>(job.boxes.placed.size(), kBoxesPerStore)), rois_(job.boxes.placed.size()) {
-    for (const auto& [map, layout] : job.maps) {
-      frames_.push_back({job.options, job.rows, job.columns, map.size(2), map.size(3), job.call.scales[frames_.size()],
-                         layout == RoiLayout::kPlanes ? job.lanes : 0, job.call.op == roi::Operator::kRoiAlignRotated});
-    }
-    const bool threaded = int64_t(rois_.size()) * lists_per_box() > kListsWorthThreads;
+  TapTable(const RoiJob& job, const std::vector<BoxInBand>& boxes, bool threaded)
+      : job_(job),
+        boxes_(boxes),
+        boxes_per_store_(std::clamp<int64_t>(boxes.size() / (4 * thread_count()), 1, kMostBoxesPerStore)),
+        stores_(ceil_div<int64_t>(boxes.size(), boxes_per_store_)),
+        rois_(boxes.size()) {
+    threaded = threaded && (job.is_rotated() || int64_t(boxes.size()) * (job.rows + job.columns) > kListsWorthThreads);
     parallel_tasks(stores_.size(), [this](int64_t store) { fill_store(store); }, threaded);
   }
 
   Items<RoiTaps<T>> of(roi::Span boxes) const { return {rois_.data() + boxes.begin, rois_.data() + boxes.end}; }
 
-  // How many pixels the bins of one channel read.
-  double reads() const {
-    const int64_t rows = job_.rows, lists = lists_per_box();
-    double total = 0;
-    for (const RoiTaps<T>& roi : rois_) {
-      const int64_t* starts = roi.list_starts;
-      total += job_.is_rotated() ? starts[lists] - starts[0]
-                                 : double(starts[rows] - starts[0]) * (starts[lists] - starts[rows]);
-    }
-    return total;
-  }
-
-  // The cells that the tile of `boxes` holds. A map is tiled whole, but for rotated boxes the tile holds only tapped
+  // The cells that the tile of `boxes` holds. A band is tiled whole, but for rotated boxes the tile holds only tapped
   // cells, and their taps are renumbered to point into it.
-  std::vector<uint32_t> move_to_tile(roi::Span boxes, const at::Tensor& map) {
+  std::vector<uint32_t> move_to_tile(roi::Span boxes, int64_t pixels) {
     if (job_.is_rotated()) return renumber_by_tapped_cells(boxes);
-    std::vector<uint32_t> cells(ceil_div(map.size(2) * map.size(3), job_.lanes));
+    std::vector<uint32_t> cells(ceil_div(pixels, job_.lanes));
     std::iota(cells.begin(), cells.end(), 0);
     return cells;
   }
 
  private:
-  static constexpr int64_t kBoxesPerStore = 32;
+  static constexpr int64_t kMostBoxesPerStore = 32;
   static constexpr int64_t kListsWorthThreads = 1000;
 
-  int64_t lists_per_box() const { return job_.is_rotated() ? job_.bins() : job_.rows + job_.columns; }
-
   void fill_store(int64_t store) {
-    const std::vector<PlacedBox>& placed = job_.boxes.placed;
-    const int64_t first = store * kBoxesPerStore, end = std::min<int64_t>(first + kBoxesPerStore, placed.size());
-    with_compute_type(job_.boxes.coordinates.scalar_type(), [&](auto zero) {
-      const auto* coordinates = job_.boxes.coordinates.template const_data_ptr<decltype(zero)>();
+    const int64_t first = store * boxes_per_store_, end = std::min<int64_t>(first + boxes_per_store_, boxes_.size());
+    job_.with_coordinates([&](auto coordinates_of) {
       for (int64_t i = first; i < end; ++i) {
-        const PlacedBox& box = placed[i];
-        stores_[store].add(coordinates + box.row * job_.call.box_columns() + 1, frames_[box.image / job_.batch]);
+        const auto& [box, band] = boxes_[i];
+        const int64_t run_width = job_.map_of(box.image).layout == RoiLayout::kPlanes ? job_.lanes : 0;
+        stores_[store].add(coordinates_of(box), job_.frame_of(box.image), band, run_width);
       }
     });
-    for (int64_t i = first; i < end; ++i) rois_[i] = stores_[store].taps_of(i - first, placed[i].row);
+    for (int64_t i = first; i < end; ++i) rois_[i] = stores_[store].taps_of(i - first, boxes_[i].box.row);
   }
 
   std::vector<uint32_t> renumber_by_tapped_cells(roi::Span boxes) {
@@ -92,7 +77,8 @@ class TapTable {
   }
 
   const RoiJob& job_;
-  c10::SmallVector<RoiFrame, 5> frames_;
+  const std::vector<BoxInBand>& boxes_;
+  const int64_t boxes_per_store_;
   std::vector<TapStore<T>> stores_;
   std::vector<RoiTaps<T>> rois_;
 };

@@ -7,18 +7,10 @@
 #include <vector>
 
 #include "common/roi.h"
+#include "cpu/roi/frame.h"
 #include "cpu/roi/simd/kernels.h"
 
 namespace mylib::cpu {
-
-// The map that a box is pooled from, and the bins that it is pooled to.
-struct RoiFrame {
-  roi::Options options;
-  int64_t rows, columns, height, width;
-  double scale;
-  int64_t run_width;  // 0 unless the taps are for the planes kernels
-  bool centred;       // boxes are (cx, cy, w, h, angle). Unless the method is kRotated, every angle is 0
-};
 
 // Upper left, upper right, lower left, lower right.
 template <typename T, typename G>
@@ -57,22 +49,30 @@ void for_each_rotated_sample(const roi::RotatedGrid<G> grid, const RoiFrame fram
 template <typename T>
 class TapStore {
  public:
-  // `box` is finite, and starts after the image index.
+  // Keeps the taps in a `band` of the map's rows, and numbers them as if the band were the whole map. `run_width` is 0
+  // unless the taps are for the planes kernels.
   template <typename G>
-  void add(const G* box, const RoiFrame& frame) {
+  void add(const G* box, const RoiFrame& frame, roi::Span band, int64_t run_width) {
     if (firsts_.empty()) taps_.reserve(1024), list_starts_.reserve(256);
-    firsts_.push_back({list_starts_.size() - 1, run_starts_.size() - 1});
-    const G scale = G(frame.scale);
-    if (frame.centred) {
-      const auto grid = roi::RotatedGrid<G>::of(box, scale, frame.rows, frame.columns, frame.options);
-      if (frame.options.method == roi::Method::kRotated) return add_rotated(grid, frame);
-      for (int64_t bin = 0; bin < frame.rows; ++bin) add_samples(grid.rows, grid.centre_y, bin, frame.height);
-      for (int64_t bin = 0; bin < frame.columns; ++bin) add_samples(grid.columns, grid.centre_x, bin, frame.width);
+    const size_t first_list = list_starts_.size() - 1;
+    firsts_.push_back({first_list, run_starts_.size() - 1});
+    const bool rotated = frame.options.method == roi::Method::kRotated;
+    if (rotated) {
+      add_rotated(roi::RotatedGrid<G>::of(box, G(frame.scale), frame.rows, frame.columns, frame.options), frame);
+    } else if (frame.is_sampled()) {
+      frame.for_each_sample_axis(box, [this](const auto& axis, G origin, int64_t bins, int64_t extent) {
+        for (int64_t bin = 0; bin < bins; ++bin) add_samples(axis, origin, bin, extent);
+      });
     } else {
-      add_axis(box[1], box[3], scale, frame.rows, frame.height, frame.options);
-      add_axis(box[0], box[2], scale, frame.columns, frame.width, frame.options);
+      frame.for_each_pixel_axis(box, [this](const auto& axis, int64_t bins, int64_t extent) {
+        for (int64_t bin = 0; bin < bins; ++bin) add_pixels(axis.pixels(bin, extent));
+      });
     }
-    if (frame.run_width) cover_columns_with_runs(frame);
+    if (band.end - band.begin < frame.height) {
+      const int64_t per_row = rotated ? frame.width : 1, lists = rotated ? frame.rows * frame.columns : frame.rows;
+      keep_only({band.begin * per_row, band.end * per_row}, first_list, first_list + lists);
+    }
+    if (run_width) cover_columns_with_runs(frame, run_width);
   }
 
   // Valid once every box has been added.
@@ -84,19 +84,24 @@ class TapStore {
  private:
   void end_list() { list_starts_.push_back(taps_.size()); }
 
-  template <typename G>
-  void add_axis(G low, G high, G scale, int64_t bins, int64_t extent, const roi::Options& options) {
-    if (options.method == roi::Method::kBilinear) {
-      const auto axis = roi::SampleAxis<G>::between(low, high, scale, bins, options);
-      for (int64_t bin = 0; bin < bins; ++bin) add_samples(axis, G(0), bin, extent);
-      return;
+  void add_pixels(roi::Span pixels) {
+    const T share = T(1) / T(std::max<int64_t>(pixels.end - pixels.begin, 1));
+    for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) taps_.push_back({uint32_t(pixel), share});
+    end_list();
+  }
+
+  // Narrows the lists from `first` to `end`. Those after them only move up.
+  void keep_only(roi::Span indices, size_t first, size_t end) {
+    int64_t kept = list_starts_[first], next = kept;
+    for (size_t list = first; list + 1 < list_starts_.size(); ++list) {
+      for (; next < list_starts_[list + 1]; ++next) {
+        const Tap<T> tap = taps_[next];
+        taps_[kept] = {uint32_t(tap.index - (list < end ? indices.begin : 0)), tap.weight};
+        kept += list >= end || (tap.index >= indices.begin && tap.index < indices.end);
+      }
+      list_starts_[list + 1] = kept;
     }
-    const auto axis = roi::PixelAxis<G>::between(low, high, scale, bins, options);
-    for (int64_t bin = 0; bin < bins; ++bin) {
-      const auto [begin, end] = axis.pixels(bin, extent);
-      for (int64_t pixel = begin; pixel < end; ++pixel) taps_.push_back({uint32_t(pixel), T(1) / T(end - begin)});
-      end_list();
-    }
+    taps_.resize(kept);
   }
 
   // Goes from low pixels to high ones, so that a sample can only share pixels with the one before.
@@ -123,8 +128,7 @@ class TapStore {
     end_list();
   }
 
-  void cover_columns_with_runs(const RoiFrame& frame) {
-    const int64_t width = frame.run_width;
+  void cover_columns_with_runs(const RoiFrame& frame, int64_t width) {
     const int64_t* starts = &list_starts_.back() - frame.columns;
     for (int64_t column = 0; column < frame.columns; ++column) {
       for (int64_t i = starts[column]; i < starts[column + 1]; ++i) {

@@ -50,7 +50,7 @@ struct RoiTaps {
   Items<int32_t> run_list(int64_t i) const { return {runs + run_starts[i], runs + run_starts[i + 1]}; }
 };
 
-// Some channels of some boxes of one image.
+// Some channels of some boxes of one image, or of a band of its rows.
 template <typename T>
 struct RoiTask {
   Items<RoiTaps<T>> rois;
@@ -62,6 +62,7 @@ struct RoiTask {
 
   void* image;  // features of type `dtype`, or their gradient of type T
   int64_t height, width, channel_stride, row_stride, pixel_stride;
+  bool adds;              // to the gradient, where `spread` would otherwise clear it first
   bool tiled;             // pixels only: the image is planar, and goes through a channels-last tile
   Items<uint32_t> cells;  // the vector-wide stretches of a plane that the tile holds
 
@@ -78,7 +79,9 @@ struct RoiTask {
 
   // For a gradient whose planes are contiguous.
   void clear_planes(int64_t first, int64_t count) const {
-    std::memset(static_cast<T*>(image) + first * channel_stride, 0, count * height * width * sizeof(T));
+    for (int64_t plane = first; plane < first + count && !adds; ++plane) {
+      std::memset(static_cast<T*>(image) + plane * channel_stride, 0, height * width * sizeof(T));
+    }
   }
 };
 

@@ -82,6 +82,13 @@ struct Pixels {
     }
   }
 
+  template <typename Stored>
+  void fill_tile(const Stored* image) const {
+    for_each_cell([&](int64_t offset, int64_t lanes, T* vectors, int64_t count) {
+      rows_to_lanes(image + offset, task.channel_stride, lanes, vectors, stride, count);
+    });
+  }
+
   // Calls `body(Count<N>(), first channel, lanes)` on groups of whole vectors, then on single ones, whole or partial.
   template <typename Body>
   C10_ALWAYS_INLINE void for_each_vector_group(Body&& body) const {
@@ -173,9 +180,7 @@ void RoiPixelKernels<isa, T>::pool(const RoiTask<T>& task, Workspace<T>& workspa
         static_cast<Stored*>(task.pooled)[value] = Stored(sum);
       });
     } else if (task.tiled) {
-      pixels.for_each_cell([&](int64_t offset, int64_t lanes, T* vectors, int64_t count) {
-        rows_to_lanes(image + offset, task.channel_stride, lanes, vectors, pixels.stride, count);
-      });
+      pixels.fill_tile(image);
       with_reducer(task, [&](auto reducer) { pool_pixels(pixels, reducer, static_cast<const T*>(pixels.tile)); });
     } else {
       with_reducer(task, [&](auto reducer) { pool_pixels(pixels, reducer, image + task.channels.begin); });
@@ -198,7 +203,11 @@ void RoiPixelKernels<isa, T>::spread(const RoiTask<T>& task, Workspace<T>& works
   const Pixels<T> pixels(task, workspace);
   if (!task.tiled) return spread_pixels(pixels, image + task.channels.begin);
 
-  std::memset(pixels.tile, 0, pixels.tile_size * sizeof(T));
+  if (task.adds) {
+    pixels.fill_tile(static_cast<const T*>(image));
+  } else {
+    std::memset(pixels.tile, 0, pixels.tile_size * sizeof(T));
+  }
   spread_pixels(pixels, pixels.tile);
   task.clear_planes(task.channels.begin, pixels.channels);
   pixels.for_each_cell([&](int64_t offset, int64_t lanes, const T* vectors, int64_t count) {

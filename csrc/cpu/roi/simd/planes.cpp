@@ -72,16 +72,23 @@ C10_ALWAYS_INLINE void with_block_count(int64_t blocks, Body&& body) {
   body(Count<1>());
 }
 
-// Calls `pass(roi, blocks, count)` for all lines of the task.
-template <typename T, typename Pass>
+// Calls `pass(roi, blocks, count)` for the lines of the task: all, or without a box's first and last ones that have no
+// tap.
+template <bool kAllLines, typename T, typename Pass>
 void for_each_pass(const RoiTask<T>& task, Pass&& pass) {
   const int64_t rows_per_block = task.rows_in_lanes ? kLanes<T> : 1, offset = task.channels.begin * task.channel_stride;
   for (const RoiTaps<T>& roi : task.rois) {
     const int64_t most = blocks_per_pass<T>(roi.run_list(0).size());
-    for (int64_t row = 0; row < task.rows;) {
+    int64_t row = 0, end = task.rows;
+    if constexpr (!kAllLines) {
+      while (end > 0 && roi.list(end - 1).size() == 0) --end;
+      while (row < end && roi.list(row).size() == 0) ++row;
+      if (task.rows_in_lanes) row -= row % kLanes<T>;
+    }
+    while (row < end) {
       Block blocks[kMostBlocks];
       int64_t count = 0;
-      for (; count < most && row < task.rows; ++count, row += rows_per_block) {
+      for (; count < most && row < end; ++count, row += rows_per_block) {
         const int64_t lanes = task.rows_in_lanes ? std::min(kLanes<T>, task.rows - row) : task.channel_count();
         blocks[count] = {offset, row, lanes};
       }
@@ -125,7 +132,7 @@ void pool_planes(const RoiTask<T>& task, Workspace<T>& workspace) {
   constexpr int64_t L = kLanes<T>;
   LinePooler<T, Reducer> pooler(task, workspace, needs_of(task));
   ReadAhead<T> read_ahead(task);
-  for_each_pass(task, [&](const RoiTaps<T>& roi, const Block* blocks, int64_t count) {
+  for_each_pass<true>(task, [&](const RoiTaps<T>& roi, const Block* blocks, int64_t count) {
     const Items<int32_t> runs = roi.run_list(0);
     read_ahead.aim_past(roi);
     fetch_pooled(pooler, roi, blocks, count);
@@ -153,7 +160,7 @@ void RoiPlaneKernels<isa, T>::spread(const RoiTask<T>& task, Workspace<T>& works
   constexpr int64_t L = kLanes<T>;
   LineSpreader<T> spreader(task, workspace, needs_of(task));
   task.clear_planes(task.channels.begin, task.channel_count());
-  for_each_pass(task, [&](const RoiTaps<T>& roi, const Block* blocks, int64_t count) {
+  for_each_pass<false>(task, [&](const RoiTaps<T>& roi, const Block* blocks, int64_t count) {
     const Items<int32_t> runs = roi.run_list(0);
     for_each_stretch(spreader, roi, blocks, count, [&](auto... stretch) { read_pooled(task, stretch...); });
     if (&roi + 1 < task.rois.last) fetch_pooled(spreader, (&roi)[1], blocks, count);
