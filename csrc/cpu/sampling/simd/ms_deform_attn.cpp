@@ -26,6 +26,8 @@ namespace mylib::cpu {
 namespace {
 
 constexpr int64_t kQueriesAhead = 4;
+// Reads of each pixel by one task. Those of less than a vector are slow, and a packed pixel is padded.
+constexpr int64_t kReadsWorthPacking = 8, kPartialReadsWorthPacking = 2;
 
 struct Task {
   int64_t image, head, begin, end;
@@ -156,21 +158,26 @@ class Taps {
   Scratch<int32_t> levels_;
 };
 
-// Calls `body(vectors, channel)` for blocks of 4, 2 or 1 vectors that cover `depth`, a whole number of them.
+// Calls `body(vectors, channel, lanes)` for blocks of 4, 2 or 1 vectors that cover `depth` and read nothing beyond it.
 template <typename T, typename Body>
 C10_ALWAYS_INLINE void for_channel_blocks(int64_t depth, Body body) {
+  constexpr std::integral_constant<int64_t, kLanes<T>> kWhole;
+  if (depth < kWhole) return body(std::integral_constant<int, 1>{}, 0, depth);
   int64_t channel = 0;
-  for (; channel + 4 * kLanes<T> <= depth; channel += 4 * kLanes<T>) body(std::integral_constant<int, 4>{}, channel);
-  if (channel + 2 * kLanes<T> <= depth) {
-    body(std::integral_constant<int, 2>{}, channel);
-    channel += 2 * kLanes<T>;
+  for (; channel + 4 * kWhole <= depth; channel += 4 * kWhole) body(std::integral_constant<int, 4>{}, channel, kWhole);
+  if (channel + 2 * kWhole <= depth) {
+    body(std::integral_constant<int, 2>{}, channel, kWhole);
+    channel += 2 * kWhole;
   }
-  if (channel < depth) body(std::integral_constant<int, 1>{}, channel);
+  // The last vector may overlap the one before.
+  for (; channel < depth; channel += kWhole)
+    body(std::integral_constant<int, 1>{}, std::min(channel, depth - kWhole), kWhole);
 }
 
+// `output` has room for whole vectors.
 template <typename T, typename Stored>
 void sum_samples(typename Taps<T>::View taps, int64_t depth, T* output) {
-  for_channel_blocks<T>(depth, [&](auto vectors, int64_t channel) {
+  for_channel_blocks<T>(depth, [&](auto vectors, int64_t channel, auto lanes) {
     Vec<T> sums[2][vectors()];  // upper and lower corners apart, for shorter chains
     for (int v = 0; v < vectors(); ++v) sums[0][v] = sums[1][v] = Vec<T>(0);
     for (int64_t sample = 0; sample < taps.count; ++sample) {
@@ -178,7 +185,7 @@ void sum_samples(typename Taps<T>::View taps, int64_t depth, T* output) {
         const Stored* pixel = taps.template pixel<Stored>(sample, corner) + channel;
         const Vec<T> weight = taps.weight(sample, corner);
         for (int v = 0; v < vectors(); ++v) {
-          sums[corner / 2][v] = fmadd(weight, load_as<T>(pixel + v * kLanes<T>), sums[corner / 2][v]);
+          sums[corner / 2][v] = fmadd(weight, load_as<T>(pixel + v * kLanes<T>, lanes), sums[corner / 2][v]);
         }
       }
     }
@@ -225,7 +232,8 @@ template <Isa isa, typename T>
 void AttentionKernels<isa, T>::forward(const AttentionProblem<T>& problem, HeadRows output, TaskQueue& tasks) {
   const AttentionSizes& sizes = problem.sizes;
   const int64_t depth = round_up(sizes.depth, kLanes<T>);
-  const bool packs = depth != sizes.depth || sizes.queries * sizes.samples() / problem.parts >= 2 * sizes.pixels;
+  const int64_t reads = 4 * sizes.queries * sizes.samples() / problem.parts;
+  const bool packs = reads >= (sizes.depth < kLanes<T> ? kPartialReadsWorthPacking : kReadsWorthPacking) * sizes.pixels;
   const Scratch<T> outside = zeros<T>(depth), sums(depth);
   const Scratch<T> packed = !packs                 ? Scratch<T>()
                             : depth == sizes.depth ? Scratch<T>(sizes.pixels * depth)
@@ -233,21 +241,21 @@ void AttentionKernels<isa, T>::forward(const AttentionProblem<T>& problem, HeadR
   Taps<T> taps(problem);
   for (int64_t number; tasks.next(number);) {
     const Task task(sizes, problem.parts, sizes.queries, number);
-    const auto attend = [&](const auto* pixels, int64_t stride) {
+    const auto attend = [&](const auto* pixels, int64_t stride, int64_t readable) {
       using Stored = std::decay_t<decltype(*pixels)>;
       const PixelMap map{address_of(pixels), stride * sizeof(Stored), address_of(outside.data())};
       for (int64_t query = task.begin; query < task.end; ++query) {
         taps.locate(map, task.first_sample(sizes, query), 0, sizes.samples());
-        sum_samples<T, Stored>(taps.view(), depth, sums.data());
+        sum_samples<T, Stored>(taps.view(), readable, sums.data());
         write_rows(problem, task, output, query, 1, sums.data(), depth);
       }
     };
     if (packs) {
       read_rows(problem, task, problem.value, 0, sizes.pixels, packed.data(), depth);
-      attend(packed.data(), depth);
+      attend(packed.data(), depth, depth);
     } else {
       with_stored_type<T>(problem.dtype, [&](auto stored) {
-        attend(task.row<decltype(stored)>(problem.value, 0), problem.value.row_stride);
+        attend(task.row<decltype(stored)>(problem.value, 0), problem.value.row_stride, sizes.depth);
       });
     }
   }
