@@ -9,9 +9,11 @@ namespace mylib::cpu {
 namespace {
 
 constexpr int64_t kCacheLine = 64;
-constexpr int64_t kTileBytes = 16 << 10;  // of adjacent input; the backward finds it in cache on its second pass
-constexpr int64_t kTaskBytes = 64 << 10;  // the least that is worth handing to a thread
-constexpr int64_t kSmallBlock = 64;       // elements; below this, calling the kernel costs more than running it
+constexpr int64_t kTileBytes = 16 << 10;     // of adjacent input; the backward finds it in cache on its second pass
+constexpr int64_t kTaskBytes = 64 << 10;     // the least that is worth handing to a thread
+constexpr int64_t kOwnCacheBytes = 1 << 20;  // of one core
+constexpr int64_t kBatchesPerThread = 8;
+constexpr int64_t kSmallBlock = 64;  // elements; below this, calling the kernel costs more than running it
 
 void move_longest_to_front(checks::ReduceAxes& axes) {
   const auto longest = std::max_element(axes.begin(), axes.end(), [](auto& a, auto& b) { return a.size < b.size; });
@@ -25,7 +27,7 @@ bool steps_follow_without_gap(const ReduceAxis& lanes, const ReduceAxis& run) {
 
 }  // namespace
 
-ReducePlan::ReducePlan(checks::ReduceLayout layout, int64_t element_size)
+ReducePlan::ReducePlan(checks::ReduceLayout layout, int64_t element_size, bool backward)
     : kept_(std::move(layout.kept)), reduced_(std::move(layout.reduced)) {
   const ReduceAxis &lanes = kept_.front(), &run = reduced_.front();
   if (lanes.size * run.size < kSmallBlock) move_longest_to_front(reduced_);
@@ -34,7 +36,8 @@ ReducePlan::ReducePlan(checks::ReduceLayout layout, int64_t element_size)
   const int64_t per_line = kCacheLine / element_size, kept_count = checks::position_count(kept_);
   const bool lanes_inside = run.size == 1 || lanes.stride.input < run.stride.input;
   const int64_t lane_bytes = element_size * (lanes_inside ? std::max<int64_t>(lanes.stride.input, 1) : run.size);
-  const int64_t most = std::clamp<int64_t>(kTileBytes / lane_bytes, lanes_inside ? per_line : 1, kMaxLanes);
+  const int64_t tile_bytes = backward || lanes_inside ? kTileBytes : kTaskBytes;
+  const int64_t most = std::clamp<int64_t>(tile_bytes / lane_bytes, lanes_inside ? per_line : 1, kMaxLanes);
   tile_size_ = ceil_div(lanes.size, ceil_div(lanes.size, most));
   if (most >= per_line) tile_size_ = std::min(round_up(tile_size_, per_line), lanes.size);
   tiles_per_line_ = ceil_div(lanes.size, tile_size_);
@@ -47,6 +50,9 @@ ReducePlan::ReducePlan(checks::ReduceLayout layout, int64_t element_size)
 
   const int64_t task_size = kTaskBytes / element_size, threads = thread_count();
   threaded_ = kept_count * reduced_count_ >= 2 * task_size;
+  // Torch's kernels give each thread one stretch. If that fits a core's cache, it is likely to be there still.
+  const bool cached = !backward && kept_count * reduced_count_ * element_size <= threads * kOwnCacheBytes;
+  if (threaded_) batches_ = cached ? threads : kBatchesPerThread * threads;
   if (threaded_ && tile_count_ < 4 * threads) {
     const int64_t worthwhile = std::min(reduced_count_ / 16, tile_size_ * reduced_count_ / task_size);
     parts_ = std::clamp<int64_t>(worthwhile, 1, threads / std::gcd(tile_count_, threads));
@@ -55,7 +61,7 @@ ReducePlan::ReducePlan(checks::ReduceLayout layout, int64_t element_size)
 
 void ReducePlan::for_each_task(int64_t parts, c10::function_ref<void(const Tile&, int64_t)> run) const {
   // Neighbouring tiles go to one thread, in a few batches for each, so that it reads memory in long streams.
-  const int64_t count = tile_count_ * parts, batch = ceil_div(count, 8 * thread_count());
+  const int64_t count = tile_count_ * parts, batch = ceil_div(count, batches_);
   const auto run_batch = [&](int64_t number) {
     for (int64_t index = number * batch; index < std::min(count, (number + 1) * batch); ++index) {
       const int64_t tile = index / parts, first = tile % tiles_per_line_ * tile_size_;

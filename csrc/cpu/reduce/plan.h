@@ -22,7 +22,7 @@ class ReducePlan {
     ReduceAxis lanes;
   };
 
-  ReducePlan(checks::ReduceLayout layout, int64_t element_size);
+  ReducePlan(checks::ReduceLayout layout, int64_t element_size, bool backward);
 
   int64_t tile_count() const { return tile_count_; }
   int64_t tile_size() const { return tile_size_; }
@@ -44,7 +44,7 @@ class ReducePlan {
 
  private:
   checks::ReduceAxes kept_, reduced_;  // the lanes and the runs come first
-  int64_t reduced_count_, tile_size_, tiles_per_line_, tile_count_, parts_ = 1, copies_ = 1;
+  int64_t reduced_count_, tile_size_, tiles_per_line_, tile_count_, batches_ = 1, parts_ = 1, copies_ = 1;
   bool threaded_;
 };
 

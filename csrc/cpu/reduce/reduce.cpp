@@ -11,6 +11,7 @@
 #include <functional>
 
 #include "cpu/base/scratch.h"
+#include "cpu/base/tensors.h"
 #include "cpu/reduce/plan.h"
 #include "cpu/reduce/simd/reduce.h"
 
@@ -19,6 +20,7 @@ namespace {
 
 using Tile = ReducePlan::Tile;
 constexpr int64_t kMaxLanes = ReducePlan::kMaxLanes;
+constexpr int64_t kLongRunBytes = 2048, kFewestRunsToCombine = 4;
 
 // Combines `count` rows, `stride` apart, into `total`, which may be the first of them.
 template <typename T, typename Combine>
@@ -139,13 +141,35 @@ void split_among_ties(const ReducePlan& plan, Ranking<Key> ranking, GradientData
   });
 }
 
+// Each run along the innermost axis ends in a slow step across a vector. If the runs of a result are short and many, it
+// pays to combine them lane by lane first. This gives the dimensions to reduce in that step, or none.
+c10::DimVector dimensions_between_runs(const checks::Reduction& reduction, const at::Tensor& input) {
+  int64_t least_kept_stride = INT64_MAX, run = 1, runs = 1;
+  for (int64_t dim = 0; dim < input.dim(); ++dim) {
+    if (!reduction.reduces(dim) && input.size(dim) > 1)
+      least_kept_stride = std::min(least_kept_stride, input.stride(dim));
+  }
+  c10::DimVector outer;
+  for (int64_t dim = 0; dim < input.dim(); ++dim) {
+    if (!reduction.reduces(dim) || input.stride(dim) == 0) continue;
+    const bool is_outer = input.stride(dim) > least_kept_stride;
+    if (is_outer) outer.push_back(dim);
+    (is_outer ? runs : run) *= input.size(dim);
+  }
+  const bool pays = run > 1 && run * input.element_size() < kLongRunBytes && runs >= kFewestRunsToCombine;
+  return pays && input.is_contiguous() ? outer : c10::DimVector();
+}
+
 template <bool kLargest>
 at::Tensor reduce(const at::Tensor& input, at::OptionalIntArrayRef dim, bool keepdim) {
   const checks::Reduction reduction(input, dim, keepdim, kLargest);
-  at::Tensor result = reduction.empty_result();
+  if (const c10::DimVector outer = dimensions_between_runs(reduction, input); !outer.empty()) {
+    return reduce<kLargest>(reduce<kLargest>(input, at::IntArrayRef(outer), /*keepdim=*/true), dim, keepdim);
+  }
+  const c10::SymDimVector sizes = reduction.result_sizes();
+  at::Tensor result = empty_output(C10_AS_INTARRAYREF_SLOW(sizes), input.scalar_type());
   if (result.numel() == 0) return result;
-  advise_huge_pages(result.mutable_data_ptr(), result.nbytes());
-  const ReducePlan plan(reduction.layout(result), input.element_size());
+  const ReducePlan plan(reduction.layout(result), input.element_size(), /*backward=*/false);
   reduction.with_ranking([&](auto ranking) {
     using Key = decltype(ranking.flip);
     find_extremes(plan, ranking, static_cast<const Key*>(input.const_data_ptr()),
@@ -160,7 +184,7 @@ at::Tensor reduce_backward(const at::Tensor& grad, const at::Tensor& input, cons
   at::Tensor grad_input = reduction.empty_grad_input(grad, result);
   if (grad_input.numel() == 0) return grad_input;
   advise_huge_pages(grad_input.mutable_data_ptr(), grad_input.nbytes());
-  const ReducePlan plan(reduction.layout(result, grad, grad_input), input.element_size());
+  const ReducePlan plan(reduction.layout(result, grad, grad_input), input.element_size(), /*backward=*/true);
   reduction.with_floating_ranking([&](auto ranking, auto element) {
     using T = decltype(element);
     using Key = decltype(ranking.flip);

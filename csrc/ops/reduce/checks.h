@@ -23,6 +23,7 @@ class Reduction {
 
   bool reduces(int64_t dim) const { return is_reduced_[dim]; }
 
+  c10::SymDimVector result_sizes() const;
   at::Tensor empty_result() const;
 
   // Checks the backward's arguments. The gradient is dense, with its dimensions in memory in the order of the input's.
@@ -62,7 +63,6 @@ class Reduction {
   }
 
   int mantissa_bits() const;
-  c10::SymDimVector result_sizes() const;
 
   const at::Tensor& input_;
   const char* op_;
