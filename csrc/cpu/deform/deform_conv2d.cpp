@@ -2,7 +2,8 @@
 //
 // For each tile, simd/sampling.cpp fills the columns. They are multiplied at once by the weights, which are read in
 // place, while the next tile is prefetched. The product's vectors run along pixels, so it serves any number of groups
-// and filters. A plain depthwise layer skips the columns.
+// and filters. A plain depthwise layer skips the columns. When pixels are too few for the threads, all columns are
+// sampled first, and tasks then split the filters.
 #include <torch/library.h>
 
 #include <vector>
@@ -13,6 +14,10 @@
 
 namespace mylib::cpu {
 namespace {
+
+constexpr int64_t kNarrowestStrip = 32;  // in pixels, that repays a pass over all weights
+constexpr int64_t kFiltersWorthSplitting = 24;
+constexpr int64_t kFiltersPerBlock = 6;  // of the product
 
 // A weight or bias as a contiguous tensor of T, copied only if it is not one.
 template <typename T>
@@ -26,7 +31,7 @@ at::Tensor dense(const at::Tensor& parameter) {
 template <typename T>
 std::vector<Span> cut_into_strips(const DeformPlan<T>& plan) {
   constexpr int64_t kSumBytes = 192 << 10, kMostTiles = 8;
-  const int64_t pixels = plan.all_pixels().count, threads = plan.threaded ? thread_count() : 1, tile = plan.tile_pixels;
+  const int64_t pixels = plan.all_pixels().count, threads = plan.threads(), tile = plan.tile_pixels;
   const int64_t most_tiles = std::clamp<int64_t>(kSumBytes / (plan.shape.filters * tile * sizeof(T)), 1, kMostTiles);
   const int64_t least =
       std::min(tile, round_up(ceil_div(pixels, round_up(ceil_div(pixels, tile), threads)), plan.lanes));
@@ -51,43 +56,115 @@ Lookahead next_reads(const DeformPlan<T>& plan, const ChunkedInput<T>& input, co
   return ahead;
 }
 
+// The operands of a call, as its tasks use them.
 template <typename T>
-void convolve(const deform::Arguments& arguments, const at::Tensor& output) {
-  const auto plan = DeformPlan<T>::for_columns(deform::shape_of(arguments));
+struct Convolution {
+  Convolution(const deform::Arguments& arguments, const at::Tensor& output)
+      : arguments(arguments),
+        plan(DeformPlan<T>::for_columns(deform::shape_of(arguments))),
+        input(plan, arguments.input),
+        weight(dense<T>(arguments.weight)),
+        bias(dense<T>(arguments.bias)),
+        result(plan, output) {}
+
+  // In both, `sums` starts at the first of `filters`.
+  void start_sums(Rows<T> sums, Span filters, int64_t pixels) const {
+    const T* values = bias.defined() ? bias.const_data_ptr<T>() + filters.first : nullptr;
+    for (int64_t i = 0; i < filters.count; ++i)
+      plan.fill(sums[i], round_up(pixels, plan.lanes), values ? values[i] : T(0));
+  }
+
+  void add_products(Rows<T> sums, Span filters, int64_t pixels, Span channels, Rows<const T> columns,
+                    Lookahead ahead) const {
+    const Rows<const T> weights{weight.const_data_ptr<T>(), plan.shape.group_channels() * plan.shape.taps()};
+    plan.for_each_group(channels, filters, [&](Span rows, Span group, int64_t weight_column) {
+      plan.multiply(sums.from(group.first - filters.first), weights.from(group.first, weight_column),
+                    columns.from(rows.first), {group.count, pixels, rows.count}, /*accumulate=*/true, ahead);
+    });
+  }
+
+  const deform::Arguments& arguments;
+  const DeformPlan<T> plan;
+  const ChunkedInput<T> input;
+  const at::Tensor weight, bias;
+  const PixelTensor<T> result;
+};
+
+template <typename T>
+void convolve_by_strips(const Convolution<T>& call) {
+  const DeformPlan<T>& plan = call.plan;
   const deform::Shape& shape = plan.shape;
-  const ChunkedInput<T> input(plan, arguments.input);
-  const at::Tensor dense_weight = dense<T>(arguments.weight), dense_bias = dense<T>(arguments.bias);
-  const Rows<const T> weight{dense_weight.const_data_ptr<T>(), shape.group_channels() * shape.taps()};
-  const T* bias = dense_bias.defined() ? dense_bias.const_data_ptr<T>() : nullptr;
-  const PixelTensor<T> result(plan, output);
+  const Span filters{0, shape.filters};
   const std::vector<Span> strips = cut_into_strips(plan);
 
   const auto work = [&](TaskQueue& tasks) {
-    TileLoader<T> loader(plan, arguments);
+    TileLoader<T> loader(plan, call.arguments);
     const Tile<T> columns(plan.chunk_channels * shape.taps(), plan.tile_pixels);
     const Tile<T> sums(shape.filters, spread_pitch(strips[0].count));
     for (int64_t task; tasks.next(task);) {
       const Span strip = strips[task];
-      for (int64_t filter = 0; filter < shape.filters; ++filter) {
-        plan.fill(sums.rows()[filter], round_up(strip.count, plan.lanes), bias ? bias[filter] : T(0));
-      }
+      call.start_sums(sums.rows(), filters, strip.count);
       for (int64_t chunk = 0; chunk < plan.chunk_count(); ++chunk) {
         const Span channels = plan.channels_of(chunk);
         for (int64_t tile = 0; tile * plan.tile_pixels < strip.count; ++tile) {
           const Span pixels = piece(strip, plan.tile_pixels, tile);
-          plan.sample(shape, loader.load(pixels, plan.offset_group_of(chunk)), input.map(channels), columns.rows());
-          Lookahead ahead = next_reads(plan, input, loader, strip, chunk, tile);
-          plan.for_each_group(channels, [&](Span rows, Span filters, int64_t weight_column) {
-            plan.multiply(sums.rows().from(filters.first, pixels.first - strip.first),
-                          weight.from(filters.first, weight_column), columns.rows(rows.first),
-                          {filters.count, pixels.count, rows.count}, /*accumulate=*/true, ahead);
-          });
+          plan.sample(shape, loader.load(pixels, plan.offset_group_of(chunk)), call.input.map(channels),
+                      columns.rows());
+          call.add_products(sums.rows().from(0, pixels.first - strip.first), filters, pixels.count, channels,
+                            columns.rows(), next_reads(plan, call.input, loader, strip, chunk, tile));
         }
       }
-      result.write_planes(sums.rows(), {0, shape.filters}, strip);
+      call.result.write_planes(sums.rows(), filters, strip);
     }
   };
   parallel_workers(strips.size(), work, plan.threaded);
+}
+
+// It adds the same products in the same order as `convolve_by_strips`.
+template <typename T>
+void convolve_by_filters(const Convolution<T>& call) {
+  const DeformPlan<T>& plan = call.plan;
+  const deform::Shape& shape = plan.shape;
+  const int64_t tiles = ceil_div(plan.all_pixels().count, plan.tile_pixels), chunks = plan.chunk_count();
+  const Tile<T> columns(tiles * shape.channels * shape.taps(), plan.tile_pixels);
+  const auto columns_of = [&](int64_t tile, Span channels) {
+    return columns.rows((tile * shape.channels + channels.first) * shape.taps());
+  };
+  parallel_workers(tiles * chunks, [&](TaskQueue& tasks) {
+    TileLoader<T> loader(plan, call.arguments);
+    for (int64_t task; tasks.next(task);) {
+      const int64_t tile = task / chunks, chunk = task % chunks;
+      const Span pixels = piece(plan.all_pixels(), plan.tile_pixels, tile), channels = plan.channels_of(chunk);
+      plan.sample(shape, loader.load(pixels, plan.offset_group_of(chunk)), call.input.map(channels),
+                  columns_of(tile, channels));
+    }
+  });
+
+  const int64_t share = round_up(ceil_div(shape.filters * tiles, 4 * plan.threads()), kFiltersPerBlock);
+  const int64_t shares = ceil_div(shape.filters, share);
+  parallel_workers(tiles * shares, [&](TaskQueue& tasks) {
+    const Tile<T> sums(share, plan.tile_pixels);
+    for (int64_t task; tasks.next(task);) {
+      const int64_t tile = task / shares;
+      const Span pixels = piece(plan.all_pixels(), plan.tile_pixels, tile),
+                 filters = piece({0, shape.filters}, share, task % shares);
+      call.start_sums(sums.rows(), filters, pixels.count);
+      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+        const Span channels = plan.channels_of(chunk);
+        call.add_products(sums.rows(), filters, pixels.count, channels, columns_of(tile, channels), {});
+      }
+      call.result.write_planes(sums.rows(), filters, pixels);
+    }
+  });
+}
+
+template <typename T>
+void convolve(const deform::Arguments& arguments, const at::Tensor& output) {
+  const Convolution<T> call(arguments, output);
+  const int64_t threads = call.plan.threads(), narrowest_strip = std::max(kNarrowestStrip, call.plan.panel_width);
+  const bool few_pixels = threads > 1 && call.plan.all_pixels().count < threads * narrowest_strip;
+  few_pixels&& call.plan.shape.group_filters() >= kFiltersWorthSplitting ? convolve_by_filters(call)
+                                                                         : convolve_by_strips(call);
 }
 
 // With one filter for each channel, and vectors of channels that share offsets, samples are summed without columns.

@@ -2,14 +2,15 @@
 //
 // A task owns a chunk of channels, so no two write the same part of the input's or the weight's gradient at once. What
 // several tasks must add to, they add to in a fixed order, which makes every sum the same on any number of threads.
+// When chunks are too few for the threads, each pass is cut finer in a way that leaves its sums as they are.
 #include <torch/library.h>
 
-#include <atomic>
-#include <thread>
 #include <vector>
 
 #include "cpu/base/parallel.h"
 #include "cpu/base/tensors.h"
+#include "cpu/deform/ordered_sums.h"
+#include "cpu/deform/sample_pass.h"
 #include "cpu/deform/tiles.h"
 
 namespace mylib::cpu {
@@ -19,140 +20,10 @@ using deform::Arguments;
 using deform::Gradients;  // undefined where not wanted
 
 constexpr int64_t kEnoughTasks = 16;
-constexpr int64_t kLeastTaskPixels = 384;
+constexpr int64_t kLeastTaskFilters = 64;  // each part of the filters samples the columns again
 
-// Lets a task wait for a step of an earlier one. Tasks are handed out in order, so that one is running or done; and
-// workers allocate before they take a task, so it cannot fail.
-class Relay {
- public:
-  explicit Relay(int64_t tasks) : steps_done_(tasks) {}
-
-  void finish_step(int64_t task) { steps_done_[task].fetch_add(1, std::memory_order_release); }
-
-  void wait_for(int64_t task, int64_t step) const {
-    while (steps_done_[task].load(std::memory_order_acquire) <= step) std::this_thread::yield();
-  }
-
- private:
-  std::vector<std::atomic<int64_t>> steps_done_;
-};
-
-// Where a gradient is summed: the result itself, unless it has several terms and a type narrower than T.
-template <typename T>
-class SumTarget {
- public:
-  SumTarget(const at::Tensor& result, int64_t terms) : result_(result), sums_(result) {
-    if (result.defined() && terms > 1 && !result.dtype().Match<T>()) {
-      sums_ = empty_output(result.sizes(), c10::CppTypeToScalarType<T>::value);
-    }
-  }
-
-  const at::Tensor& sums() const { return sums_; }
-
-  void finish() const {
-    if (!sums_.is_same(result_)) result_.copy_(sums_);
-  }
-
- private:
-  at::Tensor result_, sums_;
-};
-
-// A tile of the gradient of offset or mask, which the chunks of an offset group add to in turn.
-template <typename T>
-class RunningSum {
- public:
-  RunningSum(const DeformPlan<T>& plan, const at::Tensor& sums, int64_t rows)
-      : sums_(plan, sums), rows_(rows), tile_(sums.defined() ? rows : 0, plan.tile_pixels) {}
-
-  Rows<T> open(int64_t offset_group, Span pixels, bool first_term) const {
-    if (!sums_.defined()) return {};
-    if (first_term) {
-      std::fill(tile_.rows()[0], tile_.rows()[rows_], T(0));
-    } else {
-      sums_.read_planes(tile_.rows(), {offset_group * rows_, rows_}, pixels);
-    }
-    return tile_.rows();
-  }
-
-  void close(int64_t offset_group, Span pixels) const {
-    if (sums_.defined()) sums_.write_planes(tile_.rows(), {offset_group * rows_, rows_}, pixels);
-  }
-
- private:
-  PixelTensor<T> sums_;
-  int64_t rows_;
-  Tile<T> tile_;
-};
-
-// A task takes a chunk through every tile of an image, or of a few small ones.
-template <typename T>
-void backward_samples(const DeformPlan<T>& plan, const Arguments& arguments, const ChunkedInput<T>& input,
-                      const PixelTensor<T>& grad, const Gradients& results) {
-  const deform::Shape& shape = plan.shape;
-  const at::Tensor weight = arguments.weight.contiguous();
-  const PixelTensor<T> grad_input(plan, results[deform::kInput]);
-  const SumTarget<T> grad_offset(results[deform::kOffset], plan.chunks_per_offset_group);
-  const SumTarget<T> grad_mask(results[deform::kMask], plan.chunks_per_offset_group);
-  const bool takes_turns = grad_offset.sums().defined() || grad_mask.sums().defined();
-
-  const int64_t task_images =
-      std::clamp<int64_t>(kLeastTaskPixels * 16 / (16 * shape.output_area() + shape.input_area()), 1, shape.images);
-  // A lane is the tasks that share offsets. Tasks that take turns are a whole round of lanes apart.
-  const int64_t lanes = ceil_div(shape.images, task_images) * shape.offset_groups;
-  const int64_t task_count = lanes * plan.chunks_per_offset_group, chunk_rows = plan.chunk_channels * shape.taps();
-  Relay relay(task_count);
-
-  const auto work = [&](TaskQueue& tasks) {
-    TileLoader<T> loader(plan, arguments);
-    const Tile<T> weights(chunk_rows, shape.group_filters()), column_grads(chunk_rows, plan.tile_pixels);
-    const Tile<T> grad_tile(plan.most_chunk_filters(), plan.tile_pixels);
-    const RunningSum<T> offset_sum(plan, grad_offset.sums(), 2 * shape.taps());
-    const RunningSum<T> mask_sum(plan, grad_mask.sums(), shape.taps());
-    const Scratch<T> map_sums(grad_input.defined() ? task_images * shape.input_area() * plan.chunk_channels + kMapSlack
-                                                   : 0);
-
-    for (int64_t task; tasks.next(task);) {
-      const int64_t turn = task / lanes, offset_group = task % lanes % shape.offset_groups;
-      const Span images = piece({0, shape.images}, task_images, task % lanes / shape.offset_groups);
-      const Span channels = plan.channels_of(offset_group * plan.chunks_per_offset_group + turn);
-      const Span chunk_filters = plan.filters_of(channels);
-      const Span inputs{images.first * shape.input_area(), images.count * shape.input_area()};
-      const Span outputs{images.first * shape.output_area(), images.count * shape.output_area()};
-      const ChunkMap<T> map{grad_input.defined() ? map_sums.data() : nullptr, channels.count, channels.count,
-                            images.first};
-
-      if (map.data) std::fill_n(map.data, inputs.count * channels.count + kMapSlack, T(0));
-      plan.for_each_group(channels, [&](Span rows, Span filters, int64_t weight_column) {
-        plan.read(weights.rows(rows.first), transposed_block(weight, filters.first, weight_column), rows.count,
-                  filters.count);
-      });
-      for (int64_t tile = 0; tile * plan.tile_pixels < outputs.count; ++tile) {
-        const Span pixels = piece(outputs, plan.tile_pixels, tile);
-        grad.read_planes(grad_tile.rows(), chunk_filters, pixels);
-        Lookahead ahead = loader.lookahead(pixels, offset_group);
-        plan.for_each_group(channels, [&](Span rows, Span filters, int64_t) {
-          plan.multiply(column_grads.rows(rows.first), weights.rows(rows.first),
-                        grad_tile.rows(filters.first - chunk_filters.first), {rows.count, pixels.count, filters.count},
-                        /*accumulate=*/false, ahead);
-        });
-        const TileSamples<T> samples = loader.load(pixels, offset_group);
-        if (takes_turns && turn > 0) relay.wait_for(task - lanes, tile);
-        plan.backpropagate(
-            shape, samples, input.map(channels), column_grads.rows(),
-            {map, offset_sum.open(offset_group, pixels, turn == 0), mask_sum.open(offset_group, pixels, turn == 0)});
-        offset_sum.close(offset_group, pixels);
-        mask_sum.close(offset_group, pixels);
-        relay.finish_step(task);
-      }
-      if (map.data) grad_input.write_pixels({map.data, channels.count}, channels, inputs);
-    }
-  };
-  parallel_workers(task_count, work, plan.threaded);
-  grad_offset.finish();
-  grad_mask.finish();
-}
-
-// A task takes a chunk through a slice of the tiles; the slices of a chunk then add up in turn.
+// A task takes a chunk through a slice of the tiles, for all filters or a share of them. The slices then add up in
+// turn.
 template <typename T>
 void backward_weight(const DeformPlan<T>& plan, const Arguments& arguments, const ChunkedInput<T>& input,
                      const PixelTensor<T>& grad, const at::Tensor& result) {
@@ -162,7 +33,10 @@ void backward_weight(const DeformPlan<T>& plan, const Arguments& arguments, cons
   const int64_t slice_pixels = round_up(std::max(share, kLeastTaskPixels), plan.tile_pixels);
   const int64_t slices = ceil_div(plan.all_pixels().count, slice_pixels);
   const SumTarget<T> grad_weight(result, slices);
-  Relay relay(slices * chunks);
+  const int64_t wanted_shares = shape.groups == 1 ? ceil_div(plan.threads(), slices * chunks) : 1;
+  const int64_t task_filters = round_up(ceil_div(shape.filters, wanted_shares), kLeastTaskFilters);
+  const int64_t blocks = chunks * ceil_div(shape.filters, task_filters);
+  Relay relay(slices * blocks);
 
   // Vectors run along a group's filters, or along the pixels if it has too few.
   const bool few_filters = 2 * shape.group_filters() <= plan.lanes;
@@ -178,8 +52,10 @@ void backward_weight(const DeformPlan<T>& plan, const Arguments& arguments, cons
     std::fill(grad_tile.rows()[0], grad_tile.rows()[grad_rows], T(0));  // vectors run past the last filter
 
     for (int64_t task; tasks.next(task);) {
-      const int64_t slice = task / chunks, chunk = task % chunks;
-      const Span channels = plan.channels_of(chunk), chunk_filters = plan.filters_of(channels);
+      const int64_t slice = task / blocks, chunk = task % chunks;
+      const Span channels = plan.channels_of(chunk),
+                 own_filters = piece({0, shape.filters}, task_filters, task % blocks / chunks);
+      const Span chunk_filters = shared_part(plan.filters_of(channels), own_filters);
       const Span outputs = piece(plan.all_pixels(), slice_pixels, slice);
       std::fill(sums.rows()[0], sums.rows()[chunk_rows], T(0));
 
@@ -192,7 +68,7 @@ void backward_weight(const DeformPlan<T>& plan, const Arguments& arguments, cons
                  : loader.lookahead(piece(outputs, plan.tile_pixels, tile + 1), plan.offset_group_of(chunk));
         few_filters ? grad.read_planes(grad_tile.rows(), chunk_filters, pixels)
                     : grad.read_pixels(grad_tile.rows(), chunk_filters, pixels);
-        plan.for_each_group(channels, [&](Span rows, Span filters, int64_t) {
+        plan.for_each_group(channels, own_filters, [&](Span rows, Span filters, int64_t) {
           const int64_t filter = filters.first - chunk_filters.first;
           const ProductSize size{rows.count, filters.count, pixels.count};
           if (few_filters) {
@@ -204,24 +80,19 @@ void backward_weight(const DeformPlan<T>& plan, const Arguments& arguments, cons
         });
       }
 
-      if (slice > 0) relay.wait_for(task - chunks, 0);
-      plan.for_each_group(channels, [&](Span rows, Span filters, int64_t weight_column) {
+      if (slice > 0) relay.wait_for(task - blocks, 0);
+      plan.for_each_group(channels, own_filters, [&](Span rows, Span filters, int64_t weight_column) {
         const StoredMatrix block = transposed_block(grad_weight.sums(), filters.first, weight_column);
         if (slice > 0) {
           plan.read(earlier.rows(), block, rows.count, filters.count);
-          for (int64_t row = 0; row < rows.count; ++row) {
-            T* __restrict sum = sums.rows(rows.first)[row];
-            const T* term = earlier.rows()[row];
-#pragma omp simd
-            for (int64_t i = 0; i < filters.count; ++i) sum[i] += term[i];
-          }
+          add_rows<T>(sums.rows(rows.first), earlier.rows(), rows.count, filters.count);
         }
         plan.write(block, sums.rows(rows.first), rows.count, filters.count);
       });
       relay.finish_step(task);
     }
   };
-  parallel_workers(slices * chunks, work, plan.threaded);
+  parallel_workers(slices * blocks, work, plan.threaded);
   grad_weight.finish();
 }
 
@@ -259,7 +130,7 @@ void backward(const at::Tensor& grad_output, const Arguments& arguments, const G
   const bool positions = results[deform::kOffset].defined() || results[deform::kMask].defined();
   const bool weight = results[deform::kWeight].defined();
   const auto input = positions || weight ? ChunkedInput<T>(plan, arguments.input) : ChunkedInput<T>();
-  if (positions || results[deform::kInput].defined()) backward_samples(plan, arguments, input, grad, results);
+  if (positions || results[deform::kInput].defined()) SamplePass<T>(plan, arguments, input, grad, results).run();
   if (weight) backward_weight(plan, arguments, input, grad, results[deform::kWeight]);
   if (results[deform::kBias].defined()) backward_bias(plan, grad, results[deform::kBias]);
 }

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 
+#include "cpu/base/parallel.h"
 #include "cpu/base/scratch.h"
 #include "cpu/base/simd/matrix_tiles.h"
 #include "cpu/deform/simd/sampling.h"
@@ -25,6 +26,12 @@ struct Span {
 // The `index`-th piece of `size` in `whole`; the last may be shorter.
 inline Span piece(Span whole, int64_t size, int64_t index) {
   return {whole.first + index * size, std::min(size, whole.count - index * size)};
+}
+
+// Its count is not positive if they have nothing in common.
+inline Span shared_part(Span a, Span b) {
+  const int64_t first = std::max(a.first, b.first);
+  return {first, std::min(a.end(), b.end()) - first};
 }
 
 // The kernels of the instruction set in use.
@@ -76,6 +83,16 @@ struct DeformPlan : DeformKernels<T> {
       first = end;
     }
   }
+
+  // The same for `some` of the filters.
+  template <typename Body>
+  void for_each_group(Span channels, Span some, const Body& body) const {
+    for_each_group(channels, [&](Span rows, Span filters, int64_t weight_column) {
+      if (const Span chosen = shared_part(filters, some); chosen.count > 0) body(rows, chosen, weight_column);
+    });
+  }
+
+  int64_t threads() const { return threaded ? thread_count() : 1; }
 
   deform::Shape shape;
   int64_t chunk_channels, chunks_per_offset_group, tile_pixels;

@@ -50,16 +50,18 @@ struct alignas(64) TapCells {
 template <typename T>
 class alignas(64) CornerAddresses {
  public:
-  // Corners outside the map get the address `elsewhere`.
+  // The map holds `rows` of each image, from `first_row` on. Corners outside it get the address `elsewhere`.
   CornerAddresses(const deform::Shape& shape, const TileSamples<std::remove_const_t<T>>& tile, ChunkMap<T> map,
-                  T* elsewhere)
+                  T* elsewhere, int64_t first_row, int64_t rows)
       : pixels_(tile.pixels),
+        first_row_(first_row),
+        rows_(rows),
         height_(shape.y.input),
         width_(shape.x.input),
         pixel_bytes_(map.pixel_stride * sizeof(T)),
         elsewhere_(reinterpret_cast<uintptr_t>(elsewhere)) {
     const uintptr_t start = reinterpret_cast<uintptr_t>(map.data) - elsewhere_;
-    const uintptr_t image_bytes = shape.input_area() * pixel_bytes_;
+    const uintptr_t image_bytes = rows * shape.x.input * pixel_bytes_;
     for (int64_t i = 0; i < pixels_; ++i) image_starts_[i] = start + (tile.image[i] - map.first_image) * image_bytes;
   }
 
@@ -74,11 +76,12 @@ class alignas(64) CornerAddresses {
   // Written for the compiler to vectorise. `Bytes` holds any distance within an image.
   template <typename Bytes>
   void find_with(const TapCells<std::remove_const_t<T>>& cells) {
-    const uint32_t height = height_, width = width_;
+    const uint32_t height = rows_, width = width_;
+    const int32_t first_row = first_row_;
     const uintptr_t pixel_bytes = pixel_bytes_, row_bytes = width * pixel_bytes, elsewhere = elsewhere_;
     const auto all_if = [](bool condition) { return -static_cast<int32_t>(condition); };
     for (int64_t i = 0, pixels = pixels_; i < pixels; ++i) {
-      const int32_t y = static_cast<int32_t>(cells.top[i]), x = static_cast<int32_t>(cells.left[i]);
+      const int32_t y = static_cast<int32_t>(cells.top[i]) - first_row, x = static_cast<int32_t>(cells.left[i]);
       const int32_t top = all_if(uint32_t(y) < height), bottom = all_if(uint32_t(y + 1) < height);
       const int32_t left = all_if(uint32_t(x) < width), right = all_if(uint32_t(x + 1) < width);
       const uintptr_t first = image_starts_[i] + intptr_t{y * Bytes(row_bytes) + x * Bytes(pixel_bytes)};
@@ -92,7 +95,7 @@ class alignas(64) CornerAddresses {
   uintptr_t addresses_[4][kMaxTilePixels];
   uintptr_t image_starts_[kMaxTilePixels];  // relative to `elsewhere_`
   int64_t pixels_;
-  uint32_t height_, width_;
+  uint32_t first_row_, rows_, height_, width_;
   uintptr_t pixel_bytes_, elsewhere_;
 };
 
@@ -246,7 +249,7 @@ template <Isa isa, typename T>
 void DeformSamplingKernels<isa, T>::sample(const deform::Shape& shape, const TileSamples<T>& tile,
                                            ChunkMap<const T> input, Rows<T> columns) {
   TapCells<T> cells;
-  CornerAddresses<const T> corners(shape, tile, input, kZeros<T>);
+  CornerAddresses<const T> corners(shape, tile, input, kZeros<T>, 0, shape.y.input);
   const auto sample_tap = input.channels <= kNarrowChunk ? sample_narrow<T> : sample_wide<T>;
   for (int64_t tap = 0, taps = shape.taps(); tap < taps; ++tap) {
     cells.template locate<Use::kValue>(shape, tile, tap);
@@ -259,7 +262,7 @@ template <Isa isa, typename T>
 void DeformSamplingKernels<isa, T>::convolve_depthwise(const deform::Shape& shape, const TileSamples<T>& tile,
                                                        ChunkMap<const T> input, Rows<const T> weights, Rows<T> sums) {
   TapCells<T> cells;
-  CornerAddresses<const T> corners(shape, tile, input, kZeros<T>);
+  CornerAddresses<const T> corners(shape, tile, input, kZeros<T>, 0, shape.y.input);
   const int64_t pixels = tile.pixels, channels = input.channels;
   for (int64_t index = 0, taps = shape.taps(); index < taps; ++index) {
     cells.template locate<Use::kValue>(shape, tile, index);
@@ -282,8 +285,8 @@ void DeformSamplingKernels<isa, T>::backpropagate(const deform::Shape& shape, co
   const bool narrow = channels <= kNarrowChunk, reads_input = grads.offsets.data || grads.mask.data;
   alignas(64) T discarded[kMaxChunkChannels] = {};
   TapCells<T> cells;
-  CornerAddresses<const T> sources(shape, tile, input, kZeros<T>);
-  CornerAddresses<T> targets(shape, tile, grads.input, discarded);
+  CornerAddresses<const T> sources(shape, tile, input, kZeros<T>, 0, shape.y.input);
+  CornerAddresses<T> targets(shape, tile, grads.input, discarded, grads.first_row, grads.rows);
   PixelGradients<T> wide(channels);
 
   for (int64_t tap = 0, taps = shape.taps(); tap < taps; ++tap) {

@@ -41,6 +41,7 @@ struct ChunkMap {
 template <typename T>
 struct SampleGradients {
   ChunkMap<T> input;
+  int64_t first_row, rows;  // the band of each image that `input` holds; other rows get nothing
   Rows<T> offsets, mask;
 };
 
