@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "cpu/base/parallel.h"
 #include "cpu/base/simd/prefetch.h"
@@ -68,79 +69,120 @@ Groups group_by_label(const Scored* scored, int64_t count, const int64_t* labels
 }
 
 template <typename T>
-int64_t select_among(Scored* scored, int64_t count, const NmsInput<T>& input, double iou_threshold,
-                     int64_t max_output) {
+Selection<T>::Selection(Scored* scored, int64_t count, const NmsInput<T>& input, double iou_threshold,
+                        int64_t max_output)
+    : scored_(scored),
+      count_(count),
+      max_output_(std::min(max_output, count)),
+      input_(input),
+      iou_threshold_(iou_threshold),
+      keep_(count) {
   sort_by_key(scored, count);
+  groups_ = group_by_label(scored, count, input.labels);
+  std::fill_n(keep_.data(), count, false);
+  for (int64_t g = 0; g < groups_.size(); ++g)
+    largest_class_ = std::max(largest_class_, groups_.bounds[g + 1] - groups_.bounds[g]);
+}
+
+// Very small classes cost less than handing them out does.
+template <typename T>
+bool Selection<T>::is_worth_threads() const {
+  return count_ >= kFewestBoxesForThreads && count_ >= 4 * classes();
+}
+
+template <typename T>
+void Selection<T>::select_classes(c10::function_ref<bool(int64_t&)> next) const {
+  const Scored* scored = scored_;
+  const NmsInput<T> input = input_;
   const auto ranks_overlap = [&](uint32_t a, uint32_t b) {
     return input.shapes_overlap(scored[a].index, scored[b].index);
   };
-  Suppression rule{iou_threshold, std::min(max_output, count)};
+  Suppression rule{iou_threshold_, max_output_};
   if (input.shapes_overlap) rule.shapes_overlap = ranks_overlap;
   rule.dropped_boxes_suppress = input.dropped_boxes_suppress;
 
-  const Groups groups = group_by_label(scored, count, input.labels);
-  const Scratch<bool> keep(count);
-  std::fill_n(keep.data(), count, false);
-  int64_t largest_group = 0;
-  for (int64_t g = 0; g < groups.size(); ++g) {
-    largest_group = std::max(largest_group, groups.bounds[g + 1] - groups.bounds[g]);
-  }
-  const auto select_groups = [&](TaskQueue& tasks) {
-    const Scratch<Candidate<T>> candidates(largest_group);
-    for (int64_t group; tasks.next(group);) {
-      const uint32_t* ranks = groups.order.data() + groups.bounds[group];
-      const int64_t size = groups.bounds[group + 1] - groups.bounds[group];
-      for (int64_t i = 0; i < size; ++i) {
-        if (i + kLookAhead < size) prefetch(&input.boxes[scored[ranks[i + kLookAhead]].index], 0, 1);
-        candidates[i] = candidate_of(input, scored[ranks[i]].index, ranks[i], iou_threshold);
-      }
-      with_isa([&](auto isa) { NmsKernels<isa(), T>::select(candidates.data(), size, rule, keep.data()); });
+  const Scratch<Candidate<T>> candidates(largest_class_);
+  for (int64_t group; next(group);) {
+    const uint32_t* ranks = groups_.order.data() + groups_.bounds[group];
+    const int64_t size = groups_.bounds[group + 1] - groups_.bounds[group];
+    for (int64_t i = 0; i < size; ++i) {
+      if (i + kLookAhead < size) prefetch(&input.boxes[scored[ranks[i + kLookAhead]].index], 0, 1);
+      candidates[i] = candidate_of(input, scored[ranks[i]].index, ranks[i], rule.iou_threshold);
     }
-  };
-  // Very small classes cost less than handing them out does.
-  parallel_workers(groups.size(), select_groups, count >= kFewestBoxesForThreads && count >= 4 * groups.size());
-
-  int64_t kept = 0;
-  for (int64_t rank = 0; rank < count; ++rank) {
-    scored[kept] = scored[rank];
-    kept += keep[rank];
+    with_isa([&](auto isa) { NmsKernels<isa(), T>::select(candidates.data(), size, rule, keep_.data()); });
   }
-  return std::min(kept, max_output);
+}
+
+template <typename T>
+int64_t Selection<T>::move_survivors_to_front() const {
+  int64_t kept = 0;
+  for (int64_t rank = 0; rank < count_; ++rank) {
+    scored_[kept] = scored_[rank];
+    kept += keep_[rank];
+  }
+  return std::min(kept, max_output_);
+}
+
+template class Selection<float>;
+template class Selection<double>;
+
+template <typename T>
+int64_t select_among(Scored* scored, int64_t count, const NmsInput<T>& input, double iou_threshold,
+                     int64_t max_output) {
+  const Selection<T> selection(scored, count, input, iou_threshold, max_output);
+  const auto work = [&](TaskQueue& tasks) {
+    selection.select_classes([&](int64_t& group) { return tasks.next(group); });
+  };
+  parallel_workers(selection.classes(), work, selection.is_worth_threads());
+  return selection.move_survivors_to_front();
 }
 
 template int64_t select_among(Scored*, int64_t, const NmsInput<float>&, double, int64_t);
 template int64_t select_among(Scored*, int64_t, const NmsInput<double>&, double, int64_t);
 
+BestCandidates::BestCandidates(Scored* scored, int64_t count, int64_t max_output)
+    : scored_(scored),
+      count_(count),
+      max_output_(max_output),
+      wanted_(std::max<int64_t>(256, 6 * std::min(max_output, count))),
+      done_(count == 0 || max_output == 0) {
+  if (done_ || 2 * wanted_ > count) return;
+  // Any key is a valid cut, so an estimate from a sample will do.
+  sample_ = Scratch<Scored>(kSampleSize);
+  for (uint32_t i = 0; i < kSampleSize; ++i) sample_[i] = scored[(uint64_t{i * 0x9E3779B1u} * count) >> 32];
+  sort_by_key(sample_.data(), kSampleSize);
+  best_ = Scratch<Scored>(count);
+}
+
+std::pair<Scored*, int64_t> BestCandidates::next_set() {
+  if (2 * wanted_ > count_) return {set_ = scored_, set_size_ = count_};
+  const uint32_t cut = sample_[wanted_ * kSampleSize / count_].key;
+  Scored* next = set_ = best_.data();
+  for (const Scored candidate : at::ArrayRef<Scored>(scored_, count_)) {
+    *next = candidate;
+    next += candidate.key <= cut;
+  }
+  return {set_, set_size_ = next - set_};
+}
+
+void BestCandidates::accept(int64_t kept) {
+  kept_ = kept;
+  done_ = kept == max_output_ || set_size_ == count_;
+  if (!done_) {
+    // Aims past the size at which this rate of survival would be enough.
+    const double shortfall = static_cast<double>(max_output_) / kept;
+    wanted_ =
+        static_cast<int64_t>(std::min<double>(count_, std::max(wanted_, set_size_) * std::max(2.0, 1.5 * shortfall)));
+  } else if (set_ != scored_) {
+    std::copy_n(set_, kept, scored_);
+  }
+}
+
 int64_t select_from_the_top(Scored* scored, int64_t count, int64_t max_output,
                             c10::function_ref<int64_t(Scored*, int64_t)> select) {
-  if (count == 0 || max_output == 0) return 0;
-  int64_t wanted = std::max<int64_t>(256, 6 * std::min(max_output, count));
-  if (2 * wanted > count) return select(scored, count);
-
-  // Any key is a valid cut, so an estimate from a sample will do.
-  constexpr int64_t kSampleSize = 256;
-  Scored sample[kSampleSize];
-  for (uint32_t i = 0; i < kSampleSize; ++i) sample[i] = scored[(uint64_t{i * 0x9E3779B1u} * count) >> 32];
-  sort_by_key(sample, kSampleSize);
-
-  const Scratch<Scored> best(count);
-  while (2 * wanted <= count) {
-    const uint32_t cut = sample[wanted * kSampleSize / count].key;
-    int64_t size = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      best[size] = scored[i];
-      size += scored[i].key <= cut;
-    }
-    const int64_t kept = select(best.data(), size);
-    if (kept == max_output || size == count) {
-      std::copy_n(best.data(), kept, scored);
-      return kept;
-    }
-    // Aims past the size at which this rate of survival would be enough.
-    const double shortfall = static_cast<double>(max_output) / kept;
-    wanted = static_cast<int64_t>(std::min<double>(count, std::max(wanted, size) * std::max(2.0, 1.5 * shortfall)));
-  }
-  return select(scored, count);
+  BestCandidates best(scored, count, max_output);
+  while (!best.is_done()) best.accept(std::apply(select, best.next_set()));
+  return best.kept();
 }
 
 template <typename T>

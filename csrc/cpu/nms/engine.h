@@ -9,6 +9,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "cpu/base/radix_sort.h"
@@ -48,6 +49,51 @@ struct NmsInput {
 // Suppression among all of `scored`. Moves the survivors to its front, best first, and returns how many they are.
 template <typename T>
 int64_t select_among(Scored* scored, int64_t count, const NmsInput<T>& input, double iou_threshold, int64_t max_output);
+
+// `select_among` in steps, so that the classes of several lists can share the threads.
+template <typename T>
+class Selection {
+ public:
+  Selection(Scored* scored, int64_t count, const NmsInput<T>& input, double iou_threshold, int64_t max_output);
+
+  int64_t classes() const { return groups_.size(); }
+  bool is_worth_threads() const;
+
+  // Selects in each class that `next` gives, until it returns false. Threads may do so for different classes at once.
+  void select_classes(c10::function_ref<bool(int64_t&)> next) const;
+
+  int64_t move_survivors_to_front() const;
+
+ private:
+  Scored* scored_;
+  int64_t count_, max_output_, largest_class_ = 0;
+  NmsInput<T> input_;
+  double iou_threshold_;
+  Groups groups_;
+  Scratch<bool> keep_;
+};
+
+// The ever larger sets of `select_from_the_top`, likewise in steps.
+class BestCandidates {
+ public:
+  BestCandidates(Scored* scored, int64_t count, int64_t max_output);
+
+  // Once this is true, `kept()` survivors are at the front of `scored`.
+  bool is_done() const { return done_; }
+  int64_t kept() const { return kept_; }
+
+  // Select from this set, and then `accept` the number of survivors.
+  std::pair<Scored*, int64_t> next_set();
+  void accept(int64_t kept);
+
+ private:
+  static constexpr int64_t kSampleSize = 256;
+
+  Scored *scored_, *set_ = nullptr;
+  int64_t count_, max_output_, wanted_, set_size_ = 0, kept_ = 0;
+  bool done_;
+  Scratch<Scored> sample_, best_;
+};
 
 // Calls `select` on ever larger sets of the best of `scored`, until it finds `max_output` survivors or has seen all.
 // Since no box affects a better one, that gives the first survivors of the whole. `select` works as `select_among`.

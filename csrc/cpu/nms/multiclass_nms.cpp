@@ -1,12 +1,18 @@
 // A candidate is a (box, class) pair, numbered box * classes + class. One pass over the scores finds those above the
 // threshold; after that, only as many of the best are looked at as it takes to fill the output.
+//
+// A thread takes a whole image. When images are too few for that, they go through each step together, and the threads
+// share pieces of their scores, and then their classes.
 #include "cpu/nms/simd/multiclass_nms.h"
 
 #include <torch/library.h>
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
+#include <vector>
 
+#include "common/host_device.h"
 #include "cpu/base/parallel.h"
 #include "cpu/base/tensors.h"
 #include "cpu/nms/engine.h"
@@ -15,6 +21,10 @@
 
 namespace mylib::cpu {
 namespace {
+
+constexpr int64_t kScoresWorthThreads = 4096;
+constexpr int64_t kLeastScoresInPiece = 1 << 15;
+constexpr int64_t kTasksPerThread = 4;
 
 // Boxes or scores, addressed by image, box, class and coordinate. A dimension that a tensor lacks has stride 0.
 class PairValues {
@@ -34,59 +44,42 @@ class PairValues {
   int64_t item_size_, strides_[4];
 };
 
-class Selector {
+// The scores of a call, and the pairs in them that lie above the threshold.
+class ScoreFilter {
  public:
-  Selector(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold, double score_threshold,
-           int64_t max_output)
-      : boxes_(boxes.scalar_type() == at::kDouble ? boxes : boxes.to(at::kFloat)),
-        scores_(scores.stride(1) == 1 || scores.stride(2) == 1 ? scores : scores.contiguous()),
+  ScoreFilter(const at::Tensor& scores, double threshold)
+      : scores_(scores.stride(1) == 1 || scores.stride(2) == 1 ? scores : scores.contiguous()),
         count_(scores.size(1)),
         classes_(scores.size(2)),
-        iou_threshold_(iou_threshold),
-        score_threshold_(score_threshold_as(scores.scalar_type(), score_threshold)),
-        max_output_(max_output) {}
+        by_class_(scores_.stride(1) == 1 && (scores_.stride(2) != 1 || classes_ == 1)),
+        threshold_(score_threshold_as(scores.scalar_type(), threshold)) {}
 
-  // Writes the kept pairs of an image, best first, and returns how many there are.
-  int64_t select(int64_t image, int64_t* indices, int64_t* labels) const {
-    if (count_ * classes_ == 0) return 0;
-    const Scratch<uint32_t> pairs(count_ * classes_ + 1);
-    const int64_t size = find_pairs(image, pairs.data());
-    const Scratch<Scored> scored(size);
-    key_pairs(image, pairs.data(), size, scored.data());
-    const int64_t kept = select_from_the_top(scored.data(), size, max_output_, [&](Scored* best, int64_t count) {
-      return boxes_.scalar_type() == at::kDouble ? suppress<double>(image, pairs.data(), best, count)
-                                                 : suppress<float>(image, pairs.data(), best, count);
-    });
-    for (int64_t i = 0; i < kept; ++i) {
-      indices[i] = pairs[scored[i].index] / classes_;
-      labels[i] = pairs[scored[i].index] % classes_;
-    }
-    return kept;
-  }
+  int64_t boxes() const { return count_; }
+  int64_t classes() const { return classes_; }
 
- private:
-  // The pairs above the score threshold, in increasing order.
-  int64_t find_pairs(int64_t image, uint32_t* pairs) const {
-    const void* data = PairValues(scores_, true).at(image, 0, 0);
+  // Writes the pairs among `count` boxes from `first` on, in increasing order. `pairs` has room for all and one more.
+  int64_t find_pairs(int64_t image, int64_t first, int64_t count, uint32_t* pairs) const {
+    if (count * classes_ == 0) return 0;
+    const void* data = PairValues(scores_, true).at(image, first, 0);
     const at::ScalarType dtype = scores_.scalar_type();
-    const bool by_class = scores_.stride(1) == 1 && (scores_.stride(2) != 1 || classes_ == 1);
-    ScoreRows rows{data, dtype, count_, classes_, scores_.stride(1), classes_, 1};
-    if (by_class) {
-      rows = {data, dtype, classes_, count_, scores_.stride(2), 1, classes_};
+    ScoreRows rows{data, dtype, count, classes_, scores_.stride(1), classes_, 1};
+    if (by_class_) {
+      rows = {data, dtype, classes_, count, scores_.stride(2), 1, classes_};
     } else if (rows.stride == classes_) {
-      rows.count = 1, rows.length = count_ * classes_;
+      rows.count = 1, rows.length = count * classes_;
     }
     const int64_t size = with_compute_type(dtype, [&](auto zero) {
       using T = decltype(zero);
-      const T threshold = static_cast<T>(score_threshold_);
+      const T threshold = static_cast<T>(threshold_);
       return with_isa([&](auto isa) { return ScoreFilterKernels<isa(), T>::find_above(rows, threshold, pairs); });
     });
-    if (by_class && classes_ > 1) {
+    if (by_class_ && classes_ > 1) {
       const Scratch<Keyed<uint32_t>> items(size);
       for (int64_t i = 0; i < size; ++i) items[i] = {pairs[i], 0};
       sort_by_key(items.data(), size);
       for (int64_t i = 0; i < size; ++i) pairs[i] = items[i].key;
     }
+    for (int64_t i = 0; first > 0 && i < size; ++i) pairs[i] += first * classes_;
     return size;
   }
 
@@ -105,31 +98,130 @@ class Selector {
     with_compute_type(scores_.scalar_type(), [&](auto zero) { key_as(zero, zero); });
   }
 
-  // `select_among` for a few of the pairs, which are numbered afresh so that only their boxes need gathering.
-  template <typename T>
-  int64_t suppress(int64_t image, const uint32_t* pairs, Scored* best, int64_t count) const {
-    const PairValues all_boxes(boxes_, boxes_.dim() == 4);
-    const Scratch<Box<T>> boxes(count);
-    const Scratch<int64_t> labels(count);
-    const Scratch<uint32_t> old_indices(count);
-    const auto classes = static_cast<uint32_t>(classes_);
-    for (int64_t i = 0; i < count; ++i) {
-      const uint32_t box = pairs[best[i].index] / classes, label = pairs[best[i].index] % classes;
-      const auto coordinate = [&](int which) { return *static_cast<const T*>(all_boxes.at(image, box, label, which)); };
-      boxes[i] = {coordinate(0), coordinate(1), coordinate(2), coordinate(3)};
-      labels[i] = label;
-      old_indices[i] = std::exchange(best[i].index, static_cast<uint32_t>(i));
-    }
-    const int64_t kept = select_among<T>(best, count, {boxes.data(), labels.data()}, iou_threshold_, max_output_);
-    for (int64_t i = 0; i < kept; ++i) best[i].index = old_indices[best[i].index];
-    return kept;
+ private:
+  at::Tensor scores_;
+  int64_t count_, classes_;
+  bool by_class_;
+  double threshold_;
+};
+
+struct Rules {
+  ScoreFilter filter;
+  at::Tensor boxes;  // float32 or float64
+  double iou_threshold;
+  int64_t max_output;
+};
+
+// The steps of one image, in their order.
+template <typename T>
+class ImageSelector {
+ public:
+  ImageSelector(const Rules& rules, int64_t image, int64_t pieces)
+      : rules_(rules),
+        image_(image),
+        classes_(rules.filter.classes()),
+        pairs_(rules.filter.boxes() * classes_ + pieces),
+        found_(pieces) {}
+
+  void filter_piece(int64_t piece) {
+    found_[piece] =
+        rules_.filter.find_pairs(image_, first_box(piece), first_box(piece + 1) - first_box(piece), pairs_of(piece));
   }
 
-  at::Tensor boxes_, scores_;
-  int64_t count_, classes_;
-  double iou_threshold_, score_threshold_;
-  int64_t max_output_;
+  void join_pieces() {
+    int64_t size = found_[0];
+    for (size_t piece = 1; piece < found_.size(); size += found_[piece++])
+      std::copy_n(pairs_of(piece), found_[piece], &pairs_[size]);
+    scored_ = Scratch<Scored>(size);
+    rules_.filter.key_pairs(image_, pairs_.data(), size, scored_.data());
+    best_.emplace(scored_.data(), size, rules_.max_output);
+    begin_round();
+  }
+
+  // A round selects among a few of the pairs. Null once no further one is needed.
+  const Selection<T>* round() const { return best_->is_done() ? nullptr : &*selection_; }
+
+  void end_round() {
+    if (!round()) return;
+    const int64_t kept = selection_->move_survivors_to_front();
+    for (int64_t i = 0; i < kept; ++i) set_[i].index = old_indices_[set_[i].index];
+    best_->accept(kept);
+    begin_round();
+  }
+
+  // Writes the kept pairs, best first, and returns how many there are.
+  int64_t write(int64_t* indices, int64_t* labels) const {
+    for (int64_t i = 0; i < best_->kept(); ++i) {
+      indices[i] = pairs_[scored_[i].index] / classes_;
+      labels[i] = pairs_[scored_[i].index] % classes_;
+    }
+    return best_->kept();
+  }
+
+ private:
+  int64_t first_box(int64_t piece) const { return rules_.filter.boxes() * piece / found_.size(); }
+  uint32_t* pairs_of(int64_t piece) const { return &pairs_[first_box(piece) * classes_ + piece]; }
+
+  // The round's pairs are numbered afresh, so that only their boxes need gathering.
+  void begin_round() {
+    if (best_->is_done()) return;
+    const auto [set, count] = best_->next_set();
+    const PairValues all_boxes(rules_.boxes, rules_.boxes.dim() == 4);
+    set_ = set, boxes_ = Scratch<Box<T>>(count), labels_ = Scratch<int64_t>(count),
+    old_indices_ = Scratch<uint32_t>(count);
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t box = pairs_[set[i].index] / classes_, label = pairs_[set[i].index] % classes_;
+      const auto coordinate = [&](int which) {
+        return *static_cast<const T*>(all_boxes.at(image_, box, label, which));
+      };
+      boxes_[i] = {coordinate(0), coordinate(1), coordinate(2), coordinate(3)};
+      labels_[i] = label;
+      old_indices_[i] = std::exchange(set[i].index, static_cast<uint32_t>(i));
+    }
+    selection_.emplace(set, count, NmsInput<T>{boxes_.data(), labels_.data()}, rules_.iou_threshold, rules_.max_output);
+  }
+
+  const Rules& rules_;
+  int64_t image_;
+  uint32_t classes_;
+  Scratch<uint32_t> pairs_;
+  std::vector<int64_t> found_;  // in each piece
+  Scratch<Scored> scored_;
+  std::optional<BestCandidates> best_;
+
+  Scored* set_ = nullptr;
+  Scratch<Box<T>> boxes_;
+  Scratch<int64_t> labels_;
+  Scratch<uint32_t> old_indices_;
+  std::optional<Selection<T>> selection_;
 };
+
+// Takes `count` images from `first` on through all steps, and calls `finish(image, selector)` for each.
+template <typename T, typename Finish>
+void select_together(const Rules& rules, int64_t first, int64_t count, const Finish& finish) {
+  const int64_t scores = rules.filter.boxes() * rules.filter.classes();
+  const bool threaded = thread_count() > 1 && count * scores >= kScoresWorthThreads;
+  const int64_t tasks_per_image = threaded ? ceil_div(kTasksPerThread * thread_count(), count) : 1;
+  const int64_t pieces = std::clamp<int64_t>(scores / kLeastScoresInPiece, 1, tasks_per_image);
+  std::vector<ImageSelector<T>> images;
+  for (int64_t i = 0; i < count; ++i) images.emplace_back(rules, first + i, pieces);
+  parallel_tasks(count * pieces, [&](int64_t task) { images[task / pieces].filter_piece(task % pieces); }, threaded);
+  parallel_tasks(count, [&](int64_t i) { images[i].join_pieces(); }, threaded);
+  while (std::any_of(images.begin(), images.end(), [](const auto& image) { return image.round(); })) {
+    const auto has_work = [](const auto& image) { return image.round() && image.round()->is_worth_threads(); };
+    const int64_t shares = std::any_of(images.begin(), images.end(), has_work) ? tasks_per_image : 1;
+    const auto select_share = [&](int64_t task) {
+      const Selection<T>* round = images[task % count].round();
+      int64_t next = task / count;
+      if (round)
+        round->select_classes(
+            [&](int64_t& group) { return (group = std::exchange(next, next + shares)) < round->classes(); });
+    };
+    parallel_tasks(count * shares, select_share, threaded);
+    parallel_tasks(count, [&](int64_t i) { images[i].end_round(); }, threaded);
+  }
+  parallel_tasks(count, [&](int64_t i) { finish(first + i, images[i]); }, threaded);
+}
 
 // Fills an image's rows of `output`, `width` values each, from the kept pairs and then with zeros.
 void gather(const PairValues& source, int64_t image, const int64_t* indices, const int64_t* labels, int64_t kept,
@@ -148,18 +240,27 @@ auto multiclass_nms(const at::Tensor& boxes, const at::Tensor& scores, double io
                     int64_t max_output) {
   checks::check_multiclass_nms(boxes, scores, max_output);
   const Detections detections(boxes, scores, max_output);
-  const Selector selector(boxes, scores, iou_threshold, score_threshold, max_output);
-  const auto detect = [&](int64_t image) {
+  const Rules rules{{scores, score_threshold},
+                    boxes.scalar_type() == at::kDouble ? boxes : boxes.to(at::kFloat),
+                    iou_threshold,
+                    max_output};
+  const auto finish = [&](int64_t image, const auto& selector) {
     int64_t* indices = detections.indices.mutable_data_ptr<int64_t>() + image * max_output;
     int64_t* labels = detections.labels.mutable_data_ptr<int64_t>() + image * max_output;
-    const int64_t kept = selector.select(image, indices, labels);
+    const int64_t kept = selector.write(indices, labels);
     std::fill(indices + kept, indices + max_output, -1);
     std::fill(labels + kept, labels + max_output, -1);
     gather(PairValues(boxes, boxes.dim() == 4), image, indices, labels, kept, 4, detections.boxes);
     gather(PairValues(scores, true), image, indices, labels, kept, 1, detections.scores);
     detections.counts.mutable_data_ptr<int64_t>()[image] = kept;
   };
-  parallel_tasks(scores.size(0), detect, scores.numel() >= 4096);
+  const int64_t images = scores.size(0), together = images < thread_count() ? std::max<int64_t>(images, 1) : 1;
+  with_compute_type(rules.boxes.scalar_type(), [&](auto zero) {
+    const auto detect = [&](int64_t task) {
+      select_together<decltype(zero)>(rules, task * together, together, finish);
+    };
+    parallel_tasks(images / together, detect, scores.numel() >= kScoresWorthThreads);
+  });
   return detections.as_tuple();
 }
 
