@@ -1,5 +1,7 @@
 #include "cpu/base/simd/matrix_tiles.h"
 
+#include <cstring>
+
 #include "common/host_device.h"
 #include "cpu/base/simd/prefetch.h"
 #include "cpu/base/simd/transpose.h"
@@ -16,6 +18,32 @@ constexpr int kBlockVectors = 4;
 constexpr int kBlockVectors = 2;
 #else
 constexpr int kBlockVectors = 1;  // two SSE registers
+#endif
+
+#if defined(CPU_CAPABILITY_DEFAULT) && !defined(__aarch64__)
+// Here at::vec's vectors are arrays, which the compiler keeps in memory.
+template <typename T>
+struct Register {
+  typedef T Lanes __attribute__((vector_size(16)));
+  Lanes lanes;
+
+  Register() = default;
+  explicit Register(T value) : lanes(value - Lanes{}) {}
+
+  static constexpr int size() { return sizeof(Lanes) / sizeof(T); }
+  static Register loadu(const T* source) {
+    Register result;
+    std::memcpy(&result.lanes, source, sizeof(Lanes));
+    return result;
+  }
+  void store(T* target) const { std::memcpy(target, &lanes, sizeof(Lanes)); }
+
+  friend Register operator+(Register a, Register b) { return a.lanes += b.lanes, a; }
+  friend Register fmadd(Register a, Register b, Register c) { return c.lanes += a.lanes * b.lanes, c; }
+};
+#else
+template <typename T>
+using Register = Vec<T>;
 #endif
 
 template <typename T, typename Target, typename Source>
@@ -46,26 +74,32 @@ void copy_transposed(Rows<Target> target, Rows<const Source> source, int64_t row
 template <int kRows, int kVectors, typename T>
 C10_ALWAYS_INLINE void multiply_block(Rows<T> c, Rows<const T> a, Rows<const T> b, int64_t depth, bool accumulate) {
   if (depth < 1) return;  // never so; a loop that may be skipped would keep its sums in memory
-  Vec<T> sums[kRows][kVectors];
-  for (auto& row : sums) {
-    for (Vec<T>& sum : row) sum = Vec<T>(0);
+  using R = Register<T>;
+  constexpr int kRegisters = kVectors * kLanes<T> / R::size();
+  R sums[kRows][kRegisters];
+#pragma GCC unroll 6
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kRegisters; ++j) sums[i][j] = R(0);
   }
 #pragma GCC unroll 4
   for (int64_t k = 0; k < depth; ++k) {
-    Vec<T> right[kVectors];
-    for (int j = 0; j < kVectors; ++j) right[j] = Vec<T>::loadu(b[k] + j * kLanes<T>);
+    R right[kRegisters];
+#pragma GCC unroll 4
+    for (int j = 0; j < kRegisters; ++j) right[j] = R::loadu(b[k] + j * R::size());
 #pragma GCC unroll 6
     for (int i = 0; i < kRows; ++i) {
-      const Vec<T> left(a[i][k]);
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = fmadd(left, right[j], sums[i][j]);
+      const R left(a[i][k]);
+#pragma GCC unroll 4
+      for (int j = 0; j < kRegisters; ++j) sums[i][j] = fmadd(left, right[j], sums[i][j]);
     }
   }
 #pragma GCC unroll 6
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      T* target = c[i] + j * kLanes<T>;
-      (accumulate ? Vec<T>::loadu(target) + sums[i][j] : sums[i][j]).store(target);
+    for (int j = 0; j < kRegisters; ++j) {
+      T* target = c[i] + j * R::size();
+      (accumulate ? R::loadu(target) + sums[i][j] : sums[i][j]).store(target);
     }
   }
 }
