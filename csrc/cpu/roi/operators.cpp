@@ -7,6 +7,7 @@
 
 #include "common/host_device.h"
 #include "cpu/base/parallel.h"
+#include "cpu/base/scratch.h"
 #include "cpu/base/simd/prefetch.h"
 #include "cpu/base/tensors.h"
 #include "cpu/roi/boxes.h"
@@ -21,6 +22,8 @@ using at::Tensor;
 using Sizes = c10::SymIntArrayRef;
 
 constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kMaximaWorthThreads = 20000;
+constexpr int64_t kPixelsPerMaximumInTile = 4;
 constexpr int64_t kValuesWorthSorting = 32;  // of a box, for which it pays to go from the top down
 
 void fill_rows(const Tensor& tensor, const std::vector<int64_t>& rows, const c10::Scalar& value) {
@@ -91,37 +94,96 @@ C10_NOINLINE void visit_maxima(const uint32_t* pixels, roi::Span bins, int64_t o
   }
 }
 
-// Calls `visit(offset in the dense `map`, offset in the pooled tensor)` for each bin that has a maximum. One thread
-// sees all that falls on a plane, and calls `begin_planes(offset, count)` first. `pooled` is only prefetched.
-template <typename T, typename BeginPlanes, typename Visit>
-void for_each_maximum(std::vector<PlacedBox>& boxes, const Tensor& argmax, const Tensor& map, const T* pooled,
-                      BeginPlanes begin_planes, Visit visit) {
-  const int64_t channels = map.size(1), bins = argmax.size(2) * argmax.size(3), plane = map.size(2) * map.size(3);
-  const bool planar = map.is_contiguous();
-  const int64_t channel_stride = planar ? plane : 1, pixel_stride = planar ? 1 : channels;
-  const int64_t share = map.size(0) * channels / (kTasksPerThread * thread_count());
-  const int64_t slice = planar       ? std::clamp<int64_t>(share, 1, 8)
-                        : share < 32 ? 16
-                                     : 32,
-                slices = ceil_div(channels, slice);
-  (channels * bins >= kValuesWorthSorting ? sort_by_image_and_top : sort_by_image)(boxes.data(), boxes.size());
-  const auto* pixels = static_cast<const uint32_t*>(argmax.const_data_ptr());
-  const auto run_task = [&](int64_t task) {
-    const int64_t image = task / slices, first = task % slices * slice, end = std::min(first + slice, channels);
-    const int64_t origin = image * channels * plane;
-    begin_planes(origin + first * channel_stride, end - first);
-    const auto mine = boxes_of_image(boxes, image);
+// Where the channels of a task lie in an array: that of a map, or a tile.
+struct Planes {
+  int64_t origin, channel_stride, pixel_stride;
+};
+
+// The maxima of roi_pool, cut into tasks. A task has all that falls on some planes of the dense map.
+class Maxima {
+ public:
+  Maxima(std::vector<PlacedBox>& boxes, const Tensor& argmax, const Tensor& map)
+      : boxes_(boxes),
+        argmax_(argmax.contiguous()),
+        images_(map.size(0)),
+        channels_(map.size(1)),
+        bins_(argmax.size(2) * argmax.size(3)),
+        pixels_(map.size(2) * map.size(3)),
+        planar_(map.is_contiguous()) {
+    const int64_t share = images_ * channels_ / (kTasksPerThread * thread_count());
+    slice_ = planar_ ? std::clamp<int64_t>(share, 1, 8) : share < 32 ? 16 : 32;
+    (channels_ * bins_ >= kValuesWorthSorting ? sort_by_image_and_top : sort_by_image)(boxes.data(), boxes.size());
+  }
+
+  struct Task {
+    int64_t image, first_channel, channels;
+    Planes in_map;
+  };
+
+  int64_t most_task_channels() const { return std::min(slice_, channels_); }
+
+  // Calls `run(task, tile)`, where `tile` is the thread's room for `tile_size` values.
+  template <typename T, typename Run>
+  void for_each_task(int64_t tile_size, Run run) const {
+    const int64_t slices = ceil_div(channels_, slice_), channel_stride = planar_ ? pixels_ : 1;
+    const auto work = [&](TaskQueue& tasks) {
+      const Scratch<T> tile(tile_size);
+      for (int64_t task; tasks.next(task);) {
+        const int64_t image = task / slices, first = task % slices * slice_;
+        const Planes planes{image * channels_ * pixels_ + first * channel_stride, channel_stride,
+                            planar_ ? 1 : channels_};
+        run(Task{image, first, std::min(slice_, channels_ - first), planes}, tile.data());
+      }
+    };
+    parallel_workers(images_ * slices, work, argmax_.numel() + images_ * channels_ * pixels_ / 8 > kMaximaWorthThreads);
+  }
+
+  // Calls `visit(offset in `planes`, offset in the pooled tensor)` for each bin that has a maximum. `pooled` is only
+  // prefetched.
+  template <typename T, typename Visit>
+  void for_each(const Task& task, Planes planes, const T* pooled, Visit visit) const {
+    const auto* pixels = static_cast<const uint32_t*>(argmax_.const_data_ptr());
+    const BoxList mine = boxes_of_image(boxes_, task.image);
     for (const PlacedBox& box : mine) {
-      const int64_t next_row = std::min(&box + 1, &mine.end()[-1])->row;
-      for (int64_t channel = first; channel < end; ++channel) {
-        const int64_t bin = (box.row * channels + channel) * bins;
-        prefetch(pixels, bin + (next_row - box.row) * channels * bins, bins);
-        prefetch(pooled, bin + (next_row - box.row) * channels * bins, bins);
-        visit_maxima(pixels, {bin, bin + bins}, origin + channel * channel_stride, pixel_stride, plane, visit);
+      const int64_t to_next = (int64_t{std::min(&box + 1, &mine.back())->row} - box.row) * channels_ * bins_;
+      for (int64_t channel = 0; channel < task.channels; ++channel) {
+        const int64_t bin = (box.row * channels_ + task.first_channel + channel) * bins_;
+        prefetch(pixels, bin + to_next, bins_);
+        prefetch(pooled, bin + to_next, bins_);
+        visit_maxima(pixels, {bin, bin + bins_}, planes.origin + channel * planes.channel_stride, planes.pixel_stride,
+                     pixels_, visit);
       }
     }
-  };
-  parallel_tasks(map.size(0) * slices, run_task, argmax.numel() + map.numel() / 8 > 20000);
+  }
+
+ private:
+  BoxList boxes_;
+  Tensor argmax_;
+  int64_t images_, channels_, bins_, pixels_, slice_;
+  bool planar_;
+};
+
+// In a channels-last map, a task's pixels lie far apart and share few cache sets. If it will visit many of them, it
+// sums in a tile, and writes each pixel once.
+template <typename T>
+void add_to_maxima(const Maxima& maxima, const Tensor& grad, const Tensor& sums) {
+  const int64_t pixels = sums.size(2) * sums.size(3);
+  const bool planar = sums.is_contiguous();
+  const bool tiled =
+      !planar && sums.size(1) > maxima.most_task_channels() && kPixelsPerMaximumInTile * grad.numel() > sums.numel();
+  if (!planar && !tiled) clear(sums);
+  T* map = sums.mutable_data_ptr<T>();
+  const T* source = grad.const_data_ptr<T>();
+  maxima.for_each_task<T>(tiled ? pixels * maxima.most_task_channels() : 0, [&](const Maxima::Task& task, T* tile) {
+    const Planes planes = tiled ? Planes{0, 1, task.channels} : task.in_map;
+    T* target = tiled ? tile : map;
+    if (planar || tiled) std::fill_n(target + planes.origin, task.channels * pixels, T(0));
+    maxima.for_each(task, planes, source, [=](int64_t pixel, int64_t bin) { target[pixel] += source[bin]; });
+    for (int64_t pixel = 0; tiled && pixel < pixels; ++pixel) {
+      std::copy_n(tile + pixel * task.channels, task.channels,
+                  map + task.in_map.origin + pixel * task.in_map.pixel_stride);
+    }
+  });
 }
 
 Tensor scatter(const Tensor& grad, const Tensor& boxes, Sizes input_size, bool channels_last, const Tensor& argmax) {
@@ -130,18 +192,8 @@ Tensor scatter(const Tensor& grad, const Tensor& boxes, Sizes input_size, bool c
   roi::check_scatter(grad, boxes, argmax, layout);
   PlacedBoxes placed = place_boxes({roi::Operator::kRoiPool, {1}}, boxes, grad, input_size[0].expect_int());
   const Tensor sums = empty_sums(layout, 0, grad), wide = grad.to(sums.scalar_type()).contiguous();
-  const int64_t cleared_by_task = sums.is_contiguous() ? sums.size(2) * sums.size(3) : 0;
-  if (!cleared_by_task) clear(sums);
-  with_compute_type(sums.scalar_type(), [&](auto zero) {
-    auto* target = sums.mutable_data_ptr<decltype(zero)>();
-    const auto* source = wide.const_data_ptr<decltype(zero)>();
-    for_each_maximum(
-        placed.placed, argmax.contiguous(), sums, source,
-        [=](int64_t offset, int64_t count) {
-          std::fill_n(target + offset, count * cleared_by_task, decltype(zero)(0));
-        },
-        [=](int64_t pixel, int64_t bin) { target[pixel] += source[bin]; });
-  });
+  const Maxima maxima(placed.placed, argmax, sums);
+  with_compute_type(sums.scalar_type(), [&](auto zero) { add_to_maxima<decltype(zero)>(maxima, wide, sums); });
   return narrowed(sums, layout, 0, grad);
 }
 
@@ -150,12 +202,14 @@ Tensor gather(const Tensor& input, const Tensor& boxes, const Tensor& argmax) {
   PlacedBoxes placed = place_boxes({roi::Operator::kRoiPool, {1}}, boxes, input, input.size(0));
   const Tensor wide = input.to(at::toOpMathType(input.scalar_type())).contiguous(input.suggest_memory_format());
   const Tensor output = empty_output(argmax.sizes(), wide.scalar_type()).zero_();
+  const Maxima maxima(placed.placed, argmax, wide);
   with_compute_type(wide.scalar_type(), [&](auto zero) {
-    auto* target = output.mutable_data_ptr<decltype(zero)>();
-    const auto* source = wide.const_data_ptr<decltype(zero)>();
-    for_each_maximum(
-        placed.placed, argmax.contiguous(), wide, target, [](int64_t, int64_t) {},
-        [=](int64_t pixel, int64_t bin) { target[bin] = source[pixel]; });
+    using T = decltype(zero);
+    T* target = output.mutable_data_ptr<T>();
+    const T* source = wide.const_data_ptr<T>();
+    maxima.for_each_task<T>(0, [&](const Maxima::Task& task, T*) {
+      maxima.for_each(task, task.in_map, target, [=](int64_t pixel, int64_t bin) { target[bin] = source[pixel]; });
+    });
   });
   return output.to(input.scalar_type());
 }

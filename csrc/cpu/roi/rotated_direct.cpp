@@ -10,7 +10,7 @@
 namespace mylib::cpu {
 namespace {
 
-constexpr int64_t kMostDirectChannels = 8;
+constexpr int64_t kMostDirectChannels = 16;
 constexpr int64_t kValuesWorthThreads = 1000;
 
 template <typename T, typename G>

@@ -10,7 +10,7 @@ namespace mylib::cpu {
 namespace {
 
 // Costs, in about nanoseconds. Those of taps are beyond what the direct way pays too.
-constexpr double kCostOfSample = 1.6, kCostOfPixel = 0.6, kCostOfValue = 2;
+constexpr double kCostOfSample = 4, kCostOfPixel = 1.2, kCostOfValue = 3;
 constexpr double kCostOfTaps = 120, kCostOfTapList = 10, kCostOfLine = 25, kCostOfSensitiveBin = 25;
 constexpr int64_t kChannelsPerLine = 8;
 constexpr int64_t kValuesPerTask = 512;

@@ -37,9 +37,9 @@ struct LineBuffers {
   LineBuffers(const RoiTask<T>& task, Workspace<T>& workspace, LineNeeds needs, int parts)
       : task(task),
         plane_stride(needs.plane_stride),
-        part_size((1 + needs.squares) * L * L + needs.pooled_vectors * L),
+        part_size((kLargestGroup<T> + needs.squares) * L * L + needs.pooled_vectors * L),
         square(workspace.reserve(parts * part_size)),
-        lines(square + L * L),
+        lines(square + kLargestGroup<T> * L * L),
         pooled(lines + needs.squares * L * L) {}
 };
 
@@ -62,7 +62,9 @@ class LinePooler : public LineBuffers<T> {
   void reduce_rows(const RoiTaps<T>& roi, const Block* blocks, int64_t count, Items<int32_t> runs,
                    BeforeBlock before_block) {
     with_stored_type<T>(task.dtype, [&](auto stored) {
-      reduce_rows_of(static_cast<const decltype(stored)*>(task.image), roi, blocks, count, runs, before_block);
+      const auto* image = static_cast<const decltype(stored)*>(task.image);
+      task.rows_in_lanes ? reduce_rows_of_plane(image, roi, blocks, count, runs, before_block)
+                         : reduce_rows_of_planes(image, roi, blocks, count, runs, before_block);
     });
   }
 
@@ -78,36 +80,57 @@ class LinePooler : public LineBuffers<T> {
   Reducer reducer;
 
  private:
+  C10_ALWAYS_INLINE void transpose_parts(const T* square, T* target) const {
+    for (int part = 0; part < Reducer::kParts; ++part) {
+      transpose_square(square + part * this->part_size, L, target + part * this->part_size, L);
+    }
+  }
+
+  // A block's lanes share their taps, so several are reduced side by side.
   template <typename Stored, typename BeforeBlock>
-  C10_NOINLINE void reduce_rows_of(const Stored* image, const RoiTaps<T>& roi, const Block* blocks, int64_t count,
-                                   Items<int32_t> runs, BeforeBlock before_block) {
+  C10_NOINLINE void reduce_rows_of_planes(const Stored* image, const RoiTaps<T>& roi, const Block* blocks,
+                                          int64_t count, Items<int32_t> runs, BeforeBlock before_block) {
     const int64_t row_stride = task.row_stride, plane_stride = this->plane_stride;
-    const bool rows_in_lanes = task.rows_in_lanes;
     Reducer reducer = this->reducer;
     T *const square = this->square, *target = lines;
     for (const Block block : Items<Block>{blocks, blocks + count}) {
-      const Items<Tap<T>> shared_taps = roi.list(block.row);
+      const Items<Tap<T>> taps = roi.list(block.row);
       before_block();
       for (const int32_t run : runs) {
         if constexpr (Reducer::kParts == 2) reducer.first_pixel = run;
-        const auto reduce_lanes = [&](auto n, int64_t lane, Items<Tap<T>> taps, const Stored* plane) {
+        for_groups<kLargestGroup<T> / Reducer::kParts>(block.lanes, [&](auto n, int64_t lane) {
+          const Stored* plane = image + block.offset + run + lane * plane_stride;
           reduce<n()>(reducer, taps, square + lane * L, L, [&](auto& state, Tap<T> tap, int i) {
             reducer.add(state, load_as<T>(plane + tap.index * row_stride + i * plane_stride), tap);
           });
-        };
-        const Stored* origin = image + block.offset + run;
-        if (rows_in_lanes) {
-          for (int64_t i = 0; i < block.lanes; ++i) reduce_lanes(Count<1>(), i, roi.list(block.row + i), origin);
-        } else {
-          for_groups<kLargestGroup<T> / Reducer::kParts>(block.lanes, [&](auto n, int64_t lane) {
-            reduce_lanes(n, lane, shared_taps, origin + lane * plane_stride);
-          });
-        }
-        for (int part = 0; part < Reducer::kParts; ++part) {
-          transpose_square(square + part * this->part_size, L, target + part * this->part_size, L);
-        }
+        });
+        transpose_parts(square, target);
         target += L * L;
       }
+    }
+  }
+
+  // Each lane has taps of its own, so several runs are reduced side by side.
+  template <typename Stored, typename BeforeBlock>
+  C10_NOINLINE void reduce_rows_of_plane(const Stored* image, const RoiTaps<T>& roi, const Block* blocks, int64_t count,
+                                         Items<int32_t> runs, BeforeBlock before_block) {
+    const int64_t row_stride = task.row_stride;
+    Reducer reducer = this->reducer;
+    T *const squares = this->square, *target = lines;
+    for (const Block block : Items<Block>{blocks, blocks + count}) {
+      before_block();
+      for_groups<kLargestGroup<T> / Reducer::kParts>(runs.size(), [&](auto n, int64_t first) {
+        int64_t starts[kLargestGroup<T>];
+        for (int i = 0; i < n(); ++i) starts[i] = runs.first[first + i];
+        for (int64_t lane = 0; lane < block.lanes; ++lane) {
+          reduce<n()>(reducer, roi.list(block.row + lane), squares + lane * L, L * L,
+                      [&](auto& state, Tap<T> tap, int i) {
+                        if constexpr (Reducer::kParts == 2) reducer.first_pixel = starts[i];
+                        reducer.add(state, load_as<T>(image + block.offset + tap.index * row_stride + starts[i]), tap);
+                      });
+        }
+        for (int i = 0; i < n(); ++i, target += L * L) transpose_parts(squares + i * L * L, target);
+      });
     }
   }
 };
