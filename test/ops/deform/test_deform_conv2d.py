@@ -88,6 +88,9 @@ TILED = {
     "an offset group for each channel": ((1, 6, 30, 30), 6, 3, 6, 6),
     "groups across chunks": ((1, 120, 21, 20), 35, 3, 5, 2),
     "wide chunks": ((8, 300, 8, 7), 7, 1),
+    "few pixels and many filters": ((1, 40, 7, 7), 150),
+    "few pixels and wide groups": ((1, 40, 5, 6), 100, 3, 2),
+    "several stages": ((1, 16, 90, 100), 3),
     "large kernel": ((1, 18, 12, 11), 5, 11),
 }
 
@@ -104,7 +107,7 @@ def test_many_tiles_give_the_same_bits_on_any_threads(name):
     arguments = call(*TILED[name])
     torch.set_num_threads(1)
     serial = results(arguments)
-    for threads in (3, 8):
+    for threads in (2, 3, 16):
         torch.set_num_threads(threads)
         assert_identical(results(arguments), serial)
 

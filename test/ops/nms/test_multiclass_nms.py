@@ -99,3 +99,16 @@ def test_matches_the_reference(seed, scene, count, classes, layout, dtype, score
     arguments = boxes, scores, 0.3, score_threshold, max_output
     found, expected = tuple(ops.multiclass_nms(*arguments)), plain_multiclass_nms(*arguments)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "class-major", "columns of a head"])
+@pytest.mark.parametrize("max_output", [50, 3000])
+def test_images_that_share_the_threads_give_what_one_thread_gives(layout, max_output):
+    """The second image's boxes are all alike, so it needs more rounds than the first; the third has no candidate."""
+    boxes, scores = SCENES[min(SCENES)](Draw(0), 3 * 4000).float().view(3, 4000, 4), torch.rand(3, 4000, 37)
+    boxes[1], scores[2] = torch.tensor(A), 0
+    arguments = boxes, LAYOUTS[layout](scores), 0.3, 0.9, max_output
+    torch.set_num_threads(1)
+    expected = tuple(ops.multiclass_nms(*arguments))
+    torch.set_num_threads(8)
+    torch.testing.assert_close(tuple(ops.multiclass_nms(*arguments)), expected, rtol=0, atol=0)

@@ -52,9 +52,10 @@ def test_agrees_with_grid_sample(device, shapes, batch, queries, heads, depth, p
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_a_query_gives_the_same_bits_alone_as_among_many(dtype, device):
+@pytest.mark.parametrize("depth", [3, 32, 36])
+def test_a_query_gives_the_same_bits_alone_as_among_many(depth, dtype, device):
     """Few queries read the value in place, and many read a packed copy."""
-    value, shapes, locations, weights = problem([(9, 7), (4, 5)], 2, 200, 3, 32, 4, dtype, device).values()
+    value, shapes, locations, weights = problem([(9, 7), (4, 5)], 2, 200, 3, depth, 4, dtype, device).values()
     among_many = ms_deform_attn(value, shapes, locations, weights)
     assert_identical(ms_deform_attn(value, shapes, locations[:, 5:6], weights[:, 5:6]), among_many[:, 5:6])
 
