@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <exception>
 
+#include "cpu/base/task_clock.h"
+
 #ifdef __linux__
 #include <omp.h>
 #include <pthread.h>
@@ -67,13 +69,15 @@ void outside_the_pool(c10::function_ref<void()> run_region) {
 }  // namespace
 
 int64_t thread_count() {
+  if (const int64_t pretended = task_clock::pretended_threads()) return pretended;
   return at::in_parallel_region() ? 1 : at::get_num_threads();
 }
 
 void parallel_workers(int64_t task_count, c10::function_ref<void(TaskQueue&)> worker, bool threaded) {
   if (task_count <= 0) return;
   TaskQueue tasks(task_count);
-  if (!threaded || task_count == 1) return worker(tasks);
+  if (!threaded || task_count == 1 || task_clock::pretended_threads() == 1) return worker(tasks);
+  if (task_clock::pretended_threads()) return task_clock::run_region(task_count, worker);
   const auto run_region = [&] {
     at::parallel_for(0, std::min(task_count, thread_count()), 1, [&](int64_t, int64_t) { worker(tasks); });
   };
