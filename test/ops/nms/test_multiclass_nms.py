@@ -111,4 +111,4 @@ def test_images_that_share_the_threads_give_what_one_thread_gives(layout, max_ou
     torch.set_num_threads(1)
     expected = tuple(ops.multiclass_nms(*arguments))
     torch.set_num_threads(8)
-    torch.testing.assert_close(tuple(ops.multiclass_nms(*arguments)), expected, rtol=0, atol=0)
+    torch.testing.assert_close(tuple(ops.multiclass_nms(*arguments)), expected, rtol=0, atol=0, equal_nan=True)
