@@ -7,7 +7,7 @@ beside [N, 2] spans that say where each mask's counts start and end.
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from reprlib import repr as short_repr
 from typing import Any
 
@@ -48,23 +48,23 @@ def decode_rle(rles: Iterable[Mapping[str, Any]], size: Sequence[int] | None = N
     expected = None if size is None else _read_size(size, "size")
     parts = []
     for index, rle in enumerate(rles):
-        name = f"rles[{index}]"
-        if not isinstance(rle, Mapping) or "size" not in rle or "counts" not in rle:
-            polygons = "; polygons are not read" if isinstance(rle, list) else ""
-            raise ValueError(f"decode_rle: {name} must be a dict of size and counts, got {short_repr(rle)}{polygons}")
-        own_size = _read_size(rle["size"], f"the size of {name}")
-        expected = expected or own_size
-        if own_size != expected:
-            raise ValueError(f"decode_rle: all masks must have size {expected}, got {own_size} in {name}")
-        parts.append(_read_counts(rle["counts"], name))
+        if not isinstance(rle, (dict, Mapping)) or "size" not in rle or "counts" not in rle:  # dict is the quick test
+            got = short_repr(rle) + ("; polygons are not read" if isinstance(rle, list) else "")
+            raise ValueError(f"decode_rle: rles[{index}] must be a dict of size and counts, got {got}")
+        if not isinstance(rle["size"], list) or rle["size"] != expected:
+            own_size = _read_size(rle["size"], f"the size of rles[{index}]")
+            expected = expected or own_size
+            if own_size != expected:
+                raise ValueError(f"decode_rle: all masks must have size {expected}, got {own_size} in rles[{index}]")
+        parts.append(_read_counts(rle["counts"], index))
 
     compressed = any(isinstance(part, bytes) for part in parts)
     if compressed:
         parts = [part if isinstance(part, bytes) else _compress(part) for part in parts]
     buffer, dtype = bytearray().join(parts), torch.uint8 if compressed else torch.int64
     counts = torch.frombuffer(buffer, dtype=dtype) if buffer else torch.empty(0, dtype=dtype, device="cpu")
-    spans = torch.tensor(list(pairwise(accumulate(map(len, parts), initial=0))), dtype=torch.int64, device="cpu")
-    return torch.ops.mylib._decode_rle(counts, spans.view(-1, 2), expected or [0, 0])
+    bounds = torch.frombuffer(array("q", accumulate(map(len, parts), initial=0)), dtype=torch.int64)
+    return torch.ops.mylib._decode_rle(counts, torch.stack([bounds[:-1], bounds[1:]], 1), expected or [0, 0])
 
 
 def _bytes_of(characters: Tensor) -> bytes:
@@ -95,7 +95,7 @@ def _read_size(size: Any, name: str) -> list[int]:
     return sides.tolist()
 
 
-def _read_counts(counts: Any, name: str) -> "bytes | array[int]":
+def _read_counts(counts: Any, index: int) -> "bytes | array[int]":
     if isinstance(counts, str):
         return counts.encode(errors="surrogatepass")  # the operator refuses what is not ASCII
     if isinstance(counts, (bytes, bytearray, memoryview)):
@@ -103,7 +103,7 @@ def _read_counts(counts: Any, name: str) -> "bytes | array[int]":
     lengths = _integers(counts)
     if lengths is None:
         expected = "bytes, str or a list of 64-bit integers"
-        raise ValueError(f"decode_rle: the counts of {name} must be {expected}, got {short_repr(counts)}")
+        raise ValueError(f"decode_rle: the counts of rles[{index}] must be {expected}, got {short_repr(counts)}")
     return lengths
 
 
