@@ -42,7 +42,8 @@ at::Tensor masks_to_boxes(const at::Tensor& masks) {
   at::Tensor boxes = empty_output({masks.size(0), 4}, at::kFloat);
   if (masks.numel() == 0) return boxes.zero_();
 
-  const MaskStack stack(masks);
+  const bool transposed = is_stored_by_columns(masks);
+  const MaskStack stack(transposed ? masks.mT() : masks);
   const int64_t band_rows = std::min(stack.height(), ceil_div(kPixelsPerBand, stack.width()));
   const int64_t bands = ceil_div(stack.height(), band_rows);
   std::vector<PixelBox> found(stack.count() * bands);
@@ -60,6 +61,7 @@ at::Tensor masks_to_boxes(const at::Tensor& masks) {
   for (int64_t mask = 0; mask < stack.count(); ++mask) {
     PixelBox box;
     for (int64_t band = 0; band < bands; ++band) box = around(box, found[mask * bands + band]);
+    if (transposed) box = {box.top, box.left, box.bottom, box.right};
     for (const int64_t value : {box.left, box.top, box.right - 1, box.bottom - 1}) *corner++ = box.empty() ? 0 : value;
   }
   return boxes;
@@ -86,8 +88,8 @@ int64_t shared_pixels(const PackedMask& a, const PackedMask& b, const PixelBox& 
   });
 }
 
-std::vector<PackedMask> packed(const at::Tensor& masks) {
-  const MaskStack stack(masks);
+std::vector<PackedMask> packed(const at::Tensor& masks, bool transposed) {
+  const MaskStack stack(transposed ? masks.mT() : masks);
   std::vector<PackedMask> all(stack.count());
   const auto pack = [&](TaskQueue& tasks) {
     BitPlane plane(stack.height(), stack.width());
@@ -113,8 +115,9 @@ at::Tensor mask_iou(const at::Tensor& masks1, const at::Tensor& masks2, std::str
   at::Tensor result = empty_output({rows, columns}, at::kFloat);
   if (result.numel() == 0) return result;
 
-  const bool same = masks1.is_same(masks2);
-  const std::vector<PackedMask> first = packed(masks1), other = same ? std::vector<PackedMask>() : packed(masks2);
+  const bool same = masks1.is_same(masks2), transposed = is_stored_by_columns(rows >= columns ? masks1 : masks2);
+  const std::vector<PackedMask> first = packed(masks1, transposed),
+                                other = same ? std::vector<PackedMask>() : packed(masks2, transposed);
   const std::vector<PackedMask>& second = same ? first : other;
   float* overlaps = result.mutable_data_ptr<float>();
   const int64_t tiles_across = ceil_div(columns, kTileColumns);
@@ -178,7 +181,7 @@ at::Tensor mask_nms(const at::Tensor& masks, const at::Tensor& scores, double io
   sort_by_key(ranked.data(), count);
   const Groups classes = group_by_label(ranked.data(), count, labels_or_null(labels));
 
-  const std::vector<PackedMask> all = packed(masks);
+  const std::vector<PackedMask> all = packed(masks, is_stored_by_columns(masks));
   const auto mask_at = [&](uint32_t rank) -> const PackedMask& { return all[ranked[rank].index]; };
   const Scratch<bool> keep(count);
   const auto select_class = [&](int64_t index) {

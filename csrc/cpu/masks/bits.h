@@ -10,6 +10,11 @@
 
 namespace mylib::cpu {
 
+// As pycocotools gives them. An operator that can work on the transposed masks then needs no copy.
+inline bool is_stored_by_columns(const at::Tensor& masks) {
+  return masks.stride(1) == 1 && masks.stride(2) > 1 && masks.size(2) > 1;
+}
+
 // [N, H, W] masks. They are read in place if the pixels of a row are adjacent, and otherwise from a copy.
 class MaskStack {
  public:

@@ -1,5 +1,5 @@
-// Masks to run lengths and back. Runs go down the columns while masks are stored by rows, and neither direction
-// transposes a mask.
+// Masks to run lengths and back. Runs go down the columns while masks are mostly stored by rows, and neither
+// direction copies a mask into the other order.
 //
 // To encode, a row's bits are compared with those of the row above, which marks where 64 columns change at once. Only
 // the marks are sorted into their columns. To decode, the ends of each run are marked in a clear mask, and each row is
@@ -23,16 +23,22 @@ constexpr int64_t kFewestPixelsForThreads = 1 << 17;
 
 class RunFinder {
  public:
-  RunFinder(int64_t height, int64_t width)
-      : plane_(height, width),
+  // With `transposed`, the rows that it is given are the masks' columns.
+  RunFinder(int64_t height, int64_t width, bool transposed)
+      : transposed_(transposed),
+        plane_(height, width),
         // A column changes at most height + 1 times. Lists a power of two apart would compete for places in the cache.
-        list_size_(width ? (height + 1) | 8 : 0),
+        list_size_(width && !transposed ? (height + 1) | 8 : 0),
         lists_(list_size_ * std::min(width, kWordPixels)) {}
 
   const std::vector<int64_t>& lengths_of(const MaskRows& rows) {
     const PixelBox box = plane_.pack(rows);
     runs_.clear();
-    for (int64_t word = box.first_word(); word < box.end_word(); ++word) append_changes(box, word, rows.height);
+    if (transposed_) {
+      for (int64_t y = box.top; y < box.bottom; ++y) append_changes_along(box, y, rows.width);
+    } else {
+      for (int64_t word = box.first_word(); word < box.end_word(); ++word) append_changes_down(box, word, rows.height);
+    }
     const int64_t pixels = rows.height * rows.width;
     if (runs_.empty() || runs_.back() != pixels) runs_.push_back(pixels);
     std::adjacent_difference(runs_.begin(), runs_.end(), runs_.begin());
@@ -40,8 +46,26 @@ class RunFinder {
   }
 
  private:
+  // A run that ends one column and a run that starts the next are one: their changes cancel.
+  void append_change(int64_t position) {
+    if (!runs_.empty() && runs_.back() == position) return runs_.pop_back();
+    runs_.push_back(position);
+  }
+
+  void append_changes_along(const PixelBox& box, int64_t y, int64_t width) {
+    uint64_t inside = 0;  // whether the pixel before the word is set
+    for (int64_t word = box.first_word(); word < box.end_word(); ++word) {
+      const uint64_t bits = plane_.row(y)[word];
+      for (uint64_t changed = bits ^ (bits << 1 | inside); changed; changed &= changed - 1) {
+        append_change(y * width + word * kWordPixels + __builtin_ctzll(changed));
+      }
+      inside = bits >> (kWordPixels - 1);
+    }
+    if (inside) append_change(y * width + box.right);
+  }
+
   // Appends the positions, counted by columns, at which the 64 columns of `word` change.
-  void append_changes(const PixelBox& box, int64_t word, int64_t height) {
+  void append_changes_down(const PixelBox& box, int64_t word, int64_t height) {
     const int64_t list_size = list_size_;
     int64_t sizes[kWordPixels] = {};
     uint64_t above = 0;
@@ -59,12 +83,12 @@ class RunFinder {
       if (sizes[column] == 0) continue;
       const int64_t origin = (word * kWordPixels + column) * height;
       const int64_t* rows = &lists_[column * list_size];
-      const bool continues_last_run = !runs_.empty() && runs_.back() == origin + rows[0];
-      if (continues_last_run) runs_.pop_back();
-      for (int64_t i = continues_last_run; i < sizes[column]; ++i) runs_.push_back(origin + rows[i]);
+      append_change(origin + rows[0]);
+      for (int64_t i = 1; i < sizes[column]; ++i) runs_.push_back(origin + rows[i]);
     }
   }
 
+  bool transposed_;
   BitPlane plane_;
   int64_t list_size_;
   Scratch<int64_t> lists_;     // for each of 64 columns, the rows at which it changes
@@ -73,10 +97,12 @@ class RunFinder {
 
 // `form` turns a mask's lengths into its part of the result.
 template <typename Count, typename Form>
-std::tuple<at::Tensor, at::Tensor> encode(const MaskStack& stack, Form form) {
+std::tuple<at::Tensor, at::Tensor> encode(const at::Tensor& masks, Form form) {
+  const bool transposed = is_stored_by_columns(masks);
+  const MaskStack stack(transposed ? masks.mT() : masks);
   std::vector<std::vector<Count>> parts(stack.count());
   const auto encode_masks = [&](TaskQueue& tasks) {
-    RunFinder finder(stack.height(), stack.width());
+    RunFinder finder(stack.height(), stack.width(), transposed);
     for (int64_t mask; tasks.next(mask);) parts[mask] = form(finder.lengths_of(stack[mask]));
   };
   parallel_workers(stack.count(), encode_masks, stack.is_worth_threads());
@@ -95,9 +121,8 @@ std::tuple<at::Tensor, at::Tensor> encode(const MaskStack& stack, Form form) {
 
 std::tuple<at::Tensor, at::Tensor> encode_rle(const at::Tensor& masks, bool compressed) {
   checks::check_binary_masks("encode_rle", "masks", masks);
-  const MaskStack stack(masks);
-  if (compressed) return encode<uint8_t>(stack, rle::compress);
-  return encode<int64_t>(stack, [](const std::vector<int64_t>& lengths) { return lengths; });
+  if (compressed) return encode<uint8_t>(masks, rle::compress);
+  return encode<int64_t>(masks, [](const std::vector<int64_t>& lengths) { return lengths; });
 }
 
 template <typename Count>

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from records import Draw, assert_identical
 from records._binary_masks import plain_mask_nms, random_masks
 
+from benchmarks.timing import peak_bytes
 from mylib import ops
 from mylib.ops._definition import definition_of
 
@@ -65,6 +66,31 @@ def test_a_crop_is_read_without_its_surroundings(seed, size):
     masks = random_masks(Draw(seed), 3, size)
     framed = torch.nn.functional.pad(masks, (3, 70, 1, 1), value=1)
     assert_identical(every_result(framed[:, 1:-1, 3:-70]), every_result(masks))
+
+
+@given(SEEDS, SIZES)
+def test_masks_may_be_stored_by_columns(seed, size):
+    by_columns = random_masks(Draw(seed), 4, size).bool().mT
+    by_columns[0] = ~by_columns[0]
+    by_rows = by_columns.contiguous()
+    assert_identical(every_result(by_columns), every_result(by_rows))
+    assert_identical(ops.mask_iou(by_columns, by_rows[:2]), ops.mask_iou(by_rows, by_columns[:2]))
+
+
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_large_masks_are_not_copied(by_columns):
+    mask = filled([(100, 100, 1100, 900)], (2160, 3840)).half()
+    masks = (mask.mT if by_columns else mask).expand(8, -1, -1)
+
+    def read_each_way():
+        (
+            ops.masks_to_boxes(masks),
+            ops.mask_iou(masks, masks),
+            ops.mask_nms(masks, torch.ones(8), 0.5),
+            ops.encode_rle(masks),
+        )
+
+    assert peak_bytes(read_each_way, "cpu") < masks.numel() / 2
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 4), (2, 0, 4), (2, 4, 0), (0, 0, 0), (2, 2**40, 0), (2, 0, 2**40)])
