@@ -1,3 +1,3 @@
 #include "autocast/keep_dtypes.h"
 
-MYLIB_KEEP_DTYPES("nms", "batched_nms", "multiclass_nms", "fast_nms", "soft_nms", "nms_rotated");
+MYLIB_KEEP_DTYPES("nms", "batched_nms", "multiclass_nms", "fast_nms", "soft_nms", "nms_rotated", "_offset_nms");

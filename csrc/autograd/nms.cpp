@@ -4,7 +4,8 @@
 namespace mylib::autograd {
 
 TORCH_LIBRARY_IMPL(mylib, Autograd, m) {
-  for (const char* name : {"nms", "batched_nms", "nms_rotated", "fast_nms", "soft_nms"}) m.impl(name, no_gradient());
+  for (const char* name : {"nms", "batched_nms", "nms_rotated", "fast_nms", "soft_nms", "_offset_nms"})
+    m.impl(name, no_gradient());
 }
 
 }  // namespace mylib::autograd

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mylib._torch import has, register_namedtuple
 from mylib.ops._batching import map_by_folding, register_vmap
+from mylib.ops._definition import through_the_cpu
 
 __all__ = ["Detections", "multiclass_nms"]
 
@@ -49,3 +50,4 @@ def multiclass_nms(
 
 register_vmap("multiclass_nms", map_by_folding(0, 1))
 register_vmap("_multiclass_nms_backward", map_by_folding(0, 1))
+through_the_cpu("_offset_nms", vmap=map_by_folding(0, 1))

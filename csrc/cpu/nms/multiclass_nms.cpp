@@ -3,6 +3,9 @@
 //
 // A thread takes a whole image. When images are too few for that, they go through each step together, and the threads
 // share pieces of their scores, and then their classes.
+//
+// _offset_nms takes the same steps by the conventions of YOLO's heads: boxes are (cx, cy, w, h), a NaN score rules out
+// its box in every class, and classes are not labelled but moved apart, each by `class_step` more than the last.
 #include "cpu/nms/simd/multiclass_nms.h"
 
 #include <torch/library.h>
@@ -47,12 +50,13 @@ class PairValues {
 // The scores of a call, and the pairs in them that lie above the threshold.
 class ScoreFilter {
  public:
-  ScoreFilter(const at::Tensor& scores, double threshold)
+  ScoreFilter(const at::Tensor& scores, double threshold, bool nan_rules_out_box)
       : scores_(scores.stride(1) == 1 || scores.stride(2) == 1 ? scores : scores.contiguous()),
         count_(scores.size(1)),
         classes_(scores.size(2)),
         by_class_(scores_.stride(1) == 1 && (scores_.stride(2) != 1 || classes_ == 1)),
-        threshold_(score_threshold_as(scores.scalar_type(), threshold)) {}
+        threshold_(score_threshold_as(scores.scalar_type(), threshold)),
+        nan_rules_out_box_(nan_rules_out_box && !std::isnan(threshold)) {}
 
   int64_t boxes() const { return count_; }
   int64_t classes() const { return classes_; }
@@ -71,7 +75,9 @@ class ScoreFilter {
     const int64_t size = with_compute_type(dtype, [&](auto zero) {
       using T = decltype(zero);
       const T threshold = static_cast<T>(threshold_);
-      return with_isa([&](auto isa) { return ScoreFilterKernels<isa(), T>::find_above(rows, threshold, pairs); });
+      return with_isa([&](auto isa) {
+        return ScoreFilterKernels<isa(), T>::find_above(rows, threshold, nan_rules_out_box_, pairs);
+      });
     });
     if (by_class_ && classes_ > 1) {
       const Scratch<Keyed<uint32_t>> items(size);
@@ -83,7 +89,8 @@ class ScoreFilter {
     return size;
   }
 
-  void key_pairs(int64_t image, const uint32_t* pairs, int64_t size, Scored* scored) const {
+  // Returns how many of the pairs take part.
+  int64_t key_pairs(int64_t image, uint32_t* pairs, int64_t size, Scored* scored) const {
     const PairValues scores(scores_, true);
     const auto classes = static_cast<uint32_t>(classes_);
     const auto key_as = [&](auto stored, auto computed) {
@@ -91,18 +98,35 @@ class ScoreFilter {
       for (int64_t i = 0; i < size; ++i) {
         values[i] = *static_cast<const decltype(stored)*>(scores.at(image, pairs[i] / classes, pairs[i] % classes));
       }
+      if (nan_rules_out_box_) size = drop_boxes_with_nan(pairs, values.data(), size);
       key_scores(values.data(), size, scored);
+      return size;
     };
     if (scores_.scalar_type() == at::kHalf) return key_as(c10::Half{}, float{});
     if (scores_.scalar_type() == at::kBFloat16) return key_as(c10::BFloat16{}, float{});
-    with_compute_type(scores_.scalar_type(), [&](auto zero) { key_as(zero, zero); });
+    return with_compute_type(scores_.scalar_type(), [&](auto zero) { return key_as(zero, zero); });
   }
 
  private:
+  // Returns how many pairs are left.
+  template <typename T>
+  int64_t drop_boxes_with_nan(uint32_t* pairs, T* scores, int64_t size) const {
+    const auto is_nan = [](T score) { return std::isnan(score); };
+    if (std::none_of(scores, scores + size, is_nan)) return size;
+    int64_t left = 0;
+    for (int64_t first = 0, end = 0; first < size; first = end) {
+      while (end < size && pairs[end] / classes_ == pairs[first] / classes_) ++end;
+      if (std::any_of(scores + first, scores + end, is_nan)) continue;
+      for (int64_t i = first; i < end; ++i, ++left) pairs[left] = pairs[i], scores[left] = scores[i];
+    }
+    return left;
+  }
+
   at::Tensor scores_;
   int64_t count_, classes_;
   bool by_class_;
   double threshold_;
+  bool nan_rules_out_box_;
 };
 
 struct Rules {
@@ -110,7 +134,14 @@ struct Rules {
   at::Tensor boxes;  // float32 or float64
   double iou_threshold;
   int64_t max_output;
+  std::optional<double> class_step;
 };
+
+template <typename T>
+Box<T> moved_corners(const Box<T>& centred, T shift) {
+  const auto [x, y, width, height] = centred;
+  return {x - width / 2 + shift, y - height / 2 + shift, x + width / 2 + shift, y + height / 2 + shift};
+}
 
 // The steps of one image, in their order.
 template <typename T>
@@ -133,10 +164,12 @@ class ImageSelector {
     for (size_t piece = 1; piece < found_.size(); size += found_[piece++])
       std::copy_n(pairs_of(piece), found_[piece], &pairs_[size]);
     scored_ = Scratch<Scored>(size);
-    rules_.filter.key_pairs(image_, pairs_.data(), size, scored_.data());
-    best_.emplace(scored_.data(), size, rules_.max_output);
+    candidates_ = rules_.filter.key_pairs(image_, pairs_.data(), size, scored_.data());
+    best_.emplace(scored_.data(), candidates_, rules_.max_output);
     begin_round();
   }
+
+  int64_t candidates() const { return candidates_; }
 
   // A round selects among a few of the pairs. Null once no further one is needed.
   const Selection<T>* round() const { return best_->is_done() ? nullptr : &*selection_; }
@@ -175,10 +208,12 @@ class ImageSelector {
         return *static_cast<const T*>(all_boxes.at(image_, box, label, which));
       };
       boxes_[i] = {coordinate(0), coordinate(1), coordinate(2), coordinate(3)};
+      if (rules_.class_step) boxes_[i] = moved_corners(boxes_[i], label * static_cast<T>(*rules_.class_step));
       labels_[i] = label;
       old_indices_[i] = std::exchange(set[i].index, static_cast<uint32_t>(i));
     }
-    selection_.emplace(set, count, NmsInput<T>{boxes_.data(), labels_.data()}, rules_.iou_threshold, rules_.max_output);
+    const NmsInput<T> input{boxes_.data(), rules_.class_step ? nullptr : labels_.data()};
+    selection_.emplace(set, count, input, rules_.iou_threshold, rules_.max_output);
   }
 
   const Rules& rules_;
@@ -186,6 +221,7 @@ class ImageSelector {
   uint32_t classes_;
   Scratch<uint32_t> pairs_;
   std::vector<int64_t> found_;  // in each piece
+  int64_t candidates_ = 0;
   Scratch<Scored> scored_;
   std::optional<BestCandidates> best_;
 
@@ -236,14 +272,15 @@ void gather(const PairValues& source, int64_t image, const int64_t* indices, con
   std::fill_n(target, (max_output - kept) * width * item_size, 0);
 }
 
-auto multiclass_nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold, double score_threshold,
-                    int64_t max_output) {
-  checks::check_multiclass_nms(boxes, scores, max_output);
+// `candidates` gets the number of pairs that took part in each image, unless it is null.
+Detections detect_all(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold, double score_threshold,
+                      int64_t max_output, std::optional<double> class_step, int64_t* candidates) {
   const Detections detections(boxes, scores, max_output);
-  const Rules rules{{scores, score_threshold},
+  const Rules rules{{scores, score_threshold, class_step.has_value()},
                     boxes.scalar_type() == at::kDouble ? boxes : boxes.to(at::kFloat),
                     iou_threshold,
-                    max_output};
+                    max_output,
+                    class_step};
   const auto finish = [&](int64_t image, const auto& selector) {
     int64_t* indices = detections.indices.mutable_data_ptr<int64_t>() + image * max_output;
     int64_t* labels = detections.labels.mutable_data_ptr<int64_t>() + image * max_output;
@@ -253,6 +290,7 @@ auto multiclass_nms(const at::Tensor& boxes, const at::Tensor& scores, double io
     gather(PairValues(boxes, boxes.dim() == 4), image, indices, labels, kept, 4, detections.boxes);
     gather(PairValues(scores, true), image, indices, labels, kept, 1, detections.scores);
     detections.counts.mutable_data_ptr<int64_t>()[image] = kept;
+    if (candidates) candidates[image] = selector.candidates();
   };
   const int64_t images = scores.size(0), together = images < thread_count() ? std::max<int64_t>(images, 1) : 1;
   with_compute_type(rules.boxes.scalar_type(), [&](auto zero) {
@@ -261,13 +299,29 @@ auto multiclass_nms(const at::Tensor& boxes, const at::Tensor& scores, double io
     };
     parallel_tasks(images / together, detect, scores.numel() >= kScoresWorthThreads);
   });
-  return detections.as_tuple();
+  return detections;
+}
+
+auto multiclass_nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold, double score_threshold,
+                    int64_t max_output) {
+  checks::check_multiclass_nms(boxes, scores, max_output);
+  return detect_all(boxes, scores, iou_threshold, score_threshold, max_output, std::nullopt, nullptr).as_tuple();
+}
+
+auto offset_nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold, double score_threshold,
+                int64_t max_output, double class_step) {
+  checks::check_multiclass_nms(boxes, scores, max_output);
+  const at::Tensor candidates = empty_output({scores.size(0)}, at::kLong);
+  const Detections detections = detect_all(boxes, scores, iou_threshold, score_threshold, max_output, class_step,
+                                           candidates.mutable_data_ptr<int64_t>());
+  return std::tuple_cat(detections.as_tuple(), std::make_tuple(candidates));
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(mylib, CPU, m) {
   m.impl("multiclass_nms", TORCH_FN(multiclass_nms));
+  m.impl("_offset_nms", TORCH_FN(offset_nms));
 }
 
 }  // namespace mylib::cpu

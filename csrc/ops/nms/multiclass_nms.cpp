@@ -54,6 +54,12 @@ FiveTensors multiclass_nms_meta(const at::Tensor& boxes, const at::Tensor& score
   return Detections(boxes, scores, max_output).as_tuple();
 }
 
+auto offset_nms_meta(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold, double score_threshold,
+                     c10::SymInt max_output, double /*class_step*/) {
+  const FiveTensors detections = multiclass_nms_meta(boxes, scores, iou_threshold, score_threshold, max_output);
+  return std::tuple_cat(detections, std::make_tuple(scores.new_empty_symint({scores.sym_size(0)}, at::kLong)));
+}
+
 // Written in ATen operators, which serve every device, Meta included.
 at::Tensor scatter_detections(const at::Tensor& grad, const at::Tensor& rows, c10::SymInt row_count) {
   constexpr const char* op = "_multiclass_nms_backward";
@@ -85,11 +91,17 @@ TORCH_LIBRARY_FRAGMENT(mylib, m) {
       "multiclass_nms(Tensor boxes, Tensor scores, float iou_threshold, float score_threshold, SymInt max_output) "
       "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
+  // The switch's, for YOLO's heads. The last result counts each image's candidates.
+  m.def(
+      "_offset_nms(Tensor boxes, Tensor scores, float iou_threshold, float score_threshold, SymInt max_output, "
+      "float class_step) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+      {at::Tag::pt2_compliant_tag});
   m.def("_multiclass_nms_backward(Tensor grad, Tensor rows, SymInt row_count) -> Tensor", {at::Tag::pt2_compliant_tag});
 }
 
 TORCH_LIBRARY_IMPL(mylib, Meta, m) {
   m.impl("multiclass_nms", TORCH_FN(multiclass_nms_meta));
+  m.impl("_offset_nms", TORCH_FN(offset_nms_meta));
 }
 
 TORCH_LIBRARY_IMPL(mylib, CompositeExplicitAutograd, m) {

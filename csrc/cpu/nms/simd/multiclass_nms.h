@@ -18,8 +18,9 @@ struct ScoreRows {
 
 template <Isa, typename T>
 struct ScoreFilterKernels {
-  // Writes the numbers of the scores above `threshold`, and returns how many. `found` has room for all and one more.
-  static int64_t find_above(const ScoreRows& rows, T threshold, uint32_t* found);
+  // Writes the numbers of the scores above `threshold`, and of NaN if `or_nan`, and returns how many. `found` has room
+  // for all and one more.
+  static int64_t find_above(const ScoreRows& rows, T threshold, bool or_nan, uint32_t* found);
 };
 
 }  // namespace mylib::cpu
