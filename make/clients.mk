@@ -8,4 +8,5 @@ $(OLDER_CLIENTS): requirements/older-clients.txt | $(PYTHON)
 # The older releases hide those in the environment.
 test-older-clients: build $(OLDER_CLIENTS)
 	PYTHONPATH=$(CURDIR):$(CURDIR)/$(OLDER_CLIENTS) $(PYTHON) -m pytest -q \
-	  test/compat/test_probes.py test/compat/test_transformers.py $(ARGS)
+	  test/compat/test_probes.py test/compat/test_transformers.py test/compat/test_older_ultralytics.py \
+	  -k 'not (probe_passes and ultralytics)' $(ARGS)
