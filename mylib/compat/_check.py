@@ -30,7 +30,7 @@ class Comparison:
 
     def of_results(self, result: Any, arguments_after: Arguments) -> str | None:
         with torch.no_grad(), unswitched():
-            arguments = self._copy(self._saved, widen=True)
+            arguments = self._copy(self._saved, widen=not self._pair.keeps_halves)
             expected = self._pair.original(arguments)
             return self._mismatch(result, expected) or self._mismatch(arguments_after, arguments, "arguments")
 

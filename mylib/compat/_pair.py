@@ -40,6 +40,7 @@ class Pair:
     """False if the original may crash the process, so that a check must not run it."""
     eager_only: bool = False
     export_only: bool = False
+    keeps_halves: bool = False
     is_kernel: bool = False
     """It sits in the dispatcher, below what records a model. What ours refuses is an error, not the original's job."""
 

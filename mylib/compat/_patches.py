@@ -58,6 +58,7 @@ def replaces(
     is_safe: Callable[[Arguments], bool] | None = None,
     eager_only: bool = False,
     export_only: bool = False,
+    keeps_halves: bool = False,
     in_models: bool = False,
 ) -> Callable[[_Function], _Function]:
     """Makes the decorated function run in place of another library's. `mylib.compat.clients` tells how.
@@ -72,11 +73,18 @@ def replaces(
         is_safe: says of a call's arguments whether the original survives them. If not, `check=True` does not run it.
         eager_only: the replacement branches on values, so torch.compile and torch.export get the original.
         export_only: it runs only in torch.export, under `accelerate(export=True)`.
+        keeps_halves: it rounds half precision as the original does, so a check must not widen the original's input.
         in_models: it is also looked for in the modules that define the classes of `accelerate(model)`.
     """
 
     def register(replacement: _Function) -> _Function:
-        settings = {"flips": flips, "is_safe": is_safe, "eager_only": eager_only, "export_only": export_only}
+        settings = {
+            "flips": flips,
+            "is_safe": is_safe,
+            "eager_only": eager_only,
+            "export_only": export_only,
+            "keeps_halves": keeps_halves,
+        }
         replacing = _Replacement(replacement, Parameters(replacement), probe, name, settings)
 
         def changes(module: ModuleType, log: Log) -> Iterator[Change]:

@@ -95,6 +95,12 @@ def test_nms_keeps_the_rounding_of_the_class_offset():
         assert len(import_ultralytics("utils.nms").non_max_suppression(prediction, iou_thres=0.9)[0]) == 1
 
 
+def test_nms_in_half_precision_passes_the_check():
+    with mylib.accelerate(check=True) as handle:
+        import_ultralytics("utils.nms").non_max_suppression(head().half(), max_time_img=1e9)
+    assert "Differences (0 in 1 compared calls)" in handle.report()
+
+
 def test_nms_drops_no_image_for_time():
     nms, prediction = import_ultralytics("utils.nms"), head()
     assert not len(nms.non_max_suppression(prediction, max_time_img=-1)[2])

@@ -31,7 +31,7 @@ def _heads(sample: Sample, owner: Any) -> Iterator[Arguments]:
     yield usual | {"prediction": head(1), "multi_label": True, "rotated": True, "iou_thres": 0.5}
 
 
-@replaces("ultralytics.utils.nms", "non_max_suppression", _heads, eager_only=True)
+@replaces("ultralytics.utils.nms", "non_max_suppression", _heads, eager_only=True, keeps_halves=True)
 def _non_max_suppression(
     original: Original,
     prediction: Any,
