@@ -27,6 +27,24 @@ def difference(ours: Any, expected: Any) -> str | None:
     return None if error <= max(2e-4, 2 * torch.finfo(expected.dtype).eps) else f"relative error {error:.1e}"
 
 
+def few_differ(ours: Tensor, expected: Any) -> str | None:
+    """For kept indices. A peer rounds more coarsely, so a box here and there falls on a threshold's other side."""
+    differing = set(ours.tolist()) ^ set(expected.tolist())
+    return None if len(differing) <= len(expected) / 200 else f"{len(differing)} of {len(expected)} indices differ"
+
+
+@dataclass
+class Peer:
+    """A contender whose result has another form than the reference's, so that `Case.check` cannot judge it."""
+
+    call: Call
+    check: Callable[[Any, Any], str | None]
+    """From its result and the reference's: why they differ, or None."""
+
+    def __call__(self) -> Any:
+        return self.call()
+
+
 @dataclass
 class Case:
     """Calls on one set of inputs."""
@@ -36,9 +54,11 @@ class Case:
     reference: Call | None = None
     """What users run today. By default, `run(torchvision.ops)`."""
     peers: Callable[[], dict[str, Call]] = dict
-    """Makes the other contenders, by name. Only runs on the CPU use them."""
+    """Makes the other contenders, by name. Only runs on the CPU use them. Their results are checked as mylib's is,
+    unless they are `Peer`s."""
     floor: Call | None = None
-    """The least work of the same kind: memory traffic, a sort, or a plain convolution."""
+    """The least work of the same kind: memory traffic, a sort, or a plain convolution. It should write into
+    buffers that exist, since fresh pages can cost more than the work."""
     check: Callable[[Any, Any], str | None] = difference
     """From mylib's result and the reference's: why they differ, or None."""
     stages: Sequence[Stage] | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 import torchvision
 
-from benchmarks.case import Benchmark, Target
+from benchmarks.case import Benchmark, Peer, Target
 from benchmarks.switching import time_with_and_without
 from benchmarks.timing import peak_bytes, time_side_by_side
 from mylib import ops
@@ -25,6 +25,8 @@ class Result:
     chart: str | None = None
     shares: dict[str, float] = field(default_factory=dict)
     """Of the time, that in `Case.stages`."""
+    wrong_peers: dict[str, str] = field(default_factory=dict)
+    """Why the results of these peers differ from the reference's. They still count as contenders."""
 
     @property
     def best_peer(self) -> str:
@@ -51,16 +53,23 @@ def measure(benchmark: Benchmark, device: str, seed: int = 0, with_peers: bool =
     with torch.device(device):
         case = benchmark.build()
     calls = {"mylib": lambda: case.run(ops), "reference": case.reference or (lambda: case.run(torchvision.ops))}
-    wrong = case.check(calls["mylib"](), calls["reference"]())
+    ours, expected = calls["mylib"](), calls["reference"]()
+    wrong = case.check(ours, expected)
     peaks = {name: peak_bytes(call, device) for name, call in calls.items()} if benchmark.memory else {}
-    if with_peers and device == "cpu":
-        calls |= case.peers()
+    peers = case.peers() if with_peers and device == "cpu" else {}
+    wrong_peers = {
+        name: reason
+        for name, peer in peers.items()
+        if (reason := (peer.check if isinstance(peer, Peer) else case.check)(peer(), expected))
+    }
+    del ours, expected
+    calls |= peers
     if case.floor:
         calls["floor"] = case.floor
     if case.stages is None:
         seconds, shares = time_side_by_side(calls, device), dict[str, float]()
     else:
         seconds, shares = time_with_and_without(calls["reference"], case.stages)
-    result = Result(benchmark.name, benchmark.against, seconds, wrong, [], peaks, benchmark.chart, shares)
+    result = Result(benchmark.name, benchmark.against, seconds, wrong, [], peaks, benchmark.chart, shares, wrong_peers)
     result.misses = misses_of(result, benchmark.target if device == "cpu" else CUDA_TARGET)
     return result

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import __main__ as command
 from benchmarks import measure, switching
-from benchmarks.case import Benchmark, Case, Target, difference
+from benchmarks.case import Benchmark, Case, Peer, Target, difference
 from benchmarks.timing import peak_bytes
 
 SECONDS = {"mylib": 1e-3, "reference": 20e-3, "rival": 4e-3, "floor": 0.5e-3}
@@ -16,7 +16,7 @@ SECONDS = {"mylib": 1e-3, "reference": 20e-3, "rival": 4e-3, "floor": 0.5e-3}
 
 def doubling(name, factor=2, **options):
     x = torch.arange(4.0)
-    case = Case(lambda ops: x * factor, lambda: x + x, lambda: {"rival": x.clone}, x.sum)
+    case = Case(lambda ops: x * factor, lambda: x + x, lambda: {"rival": lambda: 2 * x}, x.sum)
     return Benchmark(name, lambda: case, **options)
 
 
@@ -56,6 +56,22 @@ def test_a_wrong_result_fails_the_run_and_stays_off_the_chart(bench, capsys, tmp
     chart = (tmp_path / "readme.svg").read_text()
     assert "Right bar" in chart and "20× torchvision" in chart and "5.0× with rival" in chart
     assert "Wrong bar" not in chart
+
+
+@pytest.mark.parametrize(
+    ("rival", "report"),
+    [
+        (lambda: torch.ones(2), None),
+        (lambda: torch.zeros(2), "relative error 1.0e+00"),
+        (Peer(lambda: [1, 1], lambda got, expected: difference(torch.tensor(got).float(), expected)), None),
+        (Peer(lambda: torch.ones(2), lambda got, expected: "its own reason"), "its own reason"),
+    ],
+)
+def test_a_peer_with_another_result_is_named(bench, capsys, rival, report):
+    case = Case(lambda ops: torch.ones(2), lambda: torch.ones(2), lambda: {"rival": rival})
+    assert bench([Benchmark("a", lambda: case)]) == 0
+    printed = capsys.readouterr().out
+    assert report in printed if report else "another result" not in printed
 
 
 def test_a_missed_target_is_named_and_fails_only_a_strict_run(bench, capsys):

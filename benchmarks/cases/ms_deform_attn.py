@@ -38,8 +38,11 @@ def ms_deform_attn(side: int, levels: int, queries: int, *, train: bool = False,
         compiled = torch.compile(attention_by_grid_sample, dynamic=False)
         return {"torch.compile": lambda: step(compiled, shapes)}
 
+    operands = [tensor.detach() for tensor in (value, where, weights)]
+    gradients = [torch.empty_like(tensor) for tensor in operands if train]
+
     def traffic() -> object:
-        return [tensor.detach().clone() if train else tensor.sum() for tensor in (value, where, weights)]
+        return list(map(Tensor.copy_, gradients, operands) if train else map(Tensor.sum, operands))
 
     return Case(
         lambda ops: step(ops.ms_deform_attn, shape_tensor),

@@ -7,9 +7,13 @@ import torch
 import torchvision
 from torch import Tensor
 
-from benchmarks.case import Benchmark, Call, Case, Target, difference
+from benchmarks.case import Benchmark, Call, Case, Peer, Target, difference, few_differ
 from benchmarks.inputs import dense_head, detections
 from benchmarks.runtimes import missing_peers, onnx_peers
+
+
+def few_differ_in_each(kept: list, expected: tuple[Tensor, ...]) -> str | None:
+    return next(filter(None, map(few_differ, kept, expected)), None)
 
 
 def nms(
@@ -24,12 +28,13 @@ def nms(
             [{"boxes": boxes[None], "scores": scores[None, None]} for boxes, scores in frames],
             {"most": torch.tensor([count]), "iou": torch.tensor([iou])},
             ["boxes", "scores", "most", "iou"],
+            lambda rows, expected: few_differ_in_each([table[:, 2] for table in rows], expected),
         )
         if count >= 20_000 and "lsnms" not in missing_peers():
             import lsnms
 
-            arrays = [(boxes.clamp(min=0).numpy(), scores.numpy()) for boxes, scores in frames]
-            calls["lsnms"] = lambda: [lsnms.nms(boxes, scores, iou) for boxes, scores in arrays]
+            arrays = [((boxes - boxes.min()).numpy(), scores.numpy()) for boxes, scores in frames]  # none negative
+            calls["lsnms"] = Peer(lambda: [lsnms.nms(*frame, iou) for frame in arrays], few_differ_in_each)
         return calls
 
     return Case(lambda ops: tuple(ops.nms(boxes, scores, iou) for boxes, scores in frames), peers=peers)
@@ -39,11 +44,17 @@ def batched_nms(count: int, objects: int, classes: int, scale: int = 1) -> Case:
     """The reference is torchvision's exact form, a loop over the classes."""
     boxes, scores, owner = detections(count * scale, objects * scale, 1000 * scale**0.5, (16, 400))
     labels = (owner + torch.randint(3, (count * scale,))) % classes
+    ranked, order, gathered = map(torch.empty_like, (scores, labels, boxes))
+
+    def sort_and_gather() -> Tensor:
+        return torch.index_select(boxes, 0, torch.sort(scores, out=(ranked, order))[1], out=gathered)
+
+    shifting = Peer(lambda: torchvision.ops.batched_nms(boxes, scores, labels, 0.5), few_differ)
     return Case(
         lambda ops: ops.batched_nms(boxes, scores, labels, 0.5),
         reference=lambda: torchvision.ops.boxes._batched_nms_vanilla(boxes, scores, labels, 0.5),
-        peers=lambda: {"torchvision's default": lambda: torchvision.ops.batched_nms(boxes, scores, labels, 0.5)},
-        floor=lambda: boxes[scores.argsort()],
+        peers=lambda: {"torchvision's default": shifting},
+        floor=sort_and_gather,
     )
 
 
@@ -59,12 +70,19 @@ def multiclass_nms(batch: int, count: int, classes: int, threshold: float, most:
             best.append((image_boxes[row[keep]], image_scores[row[keep], label[keep]], label[keep]))
         return tuple(torch.stack(column) for column in zip(*best, strict=True))
 
+    def same_best_scores(outputs: list[Tensor], expected: tuple[Tensor, ...]) -> str | None:
+        """The node keeps `most` of each class, and leaves the choice among classes to its caller."""
+        image, label, row = outputs[0].unbind(1)
+        best = [scores[image, row, label][image == index].topk(most).values for index in range(batch)]
+        return difference(torch.stack(best), expected[1])
+
     def peers() -> dict[str, Call]:
         return onnx_peers(
             "NonMaxSuppression",
             [{"boxes": boxes, "scores": scores.transpose(1, 2)}],
             {"most": torch.tensor([most]), "iou": torch.tensor([0.6]), "threshold": torch.tensor([threshold])},
             ["boxes", "scores", "most", "iou", "threshold"],
+            same_best_scores,
         )
 
     return Case(

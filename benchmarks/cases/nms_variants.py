@@ -7,7 +7,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from benchmarks.case import Benchmark, Case, Target
+from benchmarks.case import Benchmark, Case, Target, few_differ
 from benchmarks.inputs import detections
 
 
@@ -16,12 +16,6 @@ def rotated_detections(count: int, objects: int, canvas: float) -> tuple[Tensor,
     boxes, scores, owner = detections(count, objects, canvas, (12, 120))
     angles = 180 * torch.rand(objects)[owner] + 3 * torch.randn(count)
     return torch.cat([torchvision.ops.box_convert(boxes, "xyxy", "cxcywh"), angles[:, None]], 1), scores
-
-
-def few_differ(ours: Tensor, expected: Any) -> str | None:
-    """The peers round more coarsely, so a box here and there falls on the other side of a threshold."""
-    differing = set(ours.tolist()) ^ set(expected.tolist())
-    return None if len(differing) <= len(expected) / 200 else f"{len(differing)} of {len(expected)} indices differ"
 
 
 def soft_nms(count: int, objects: int, method: str, scale: int = 1) -> Case:

@@ -19,8 +19,10 @@ def reduce_max(shape: tuple[int, ...], dim: tuple[int, ...], *, train: bool = Fa
 
     step = with_grads(forward, x) if train else forward
 
+    gradient = torch.empty_like(x) if train else None
+
     def traffic() -> object:
-        return (x.detach().sum(), x.detach().clone()) if train else x.sum()
+        return x.sum() if gradient is None else (x.detach().sum(), gradient.copy_(x.detach()))
 
     def peers() -> dict[str, Call]:
         compiled = torch.compile(lambda t: torch.amax(t, dim), dynamic=False)

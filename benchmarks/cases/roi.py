@@ -11,6 +11,19 @@ from benchmarks.inputs import random_boxes, rois
 from benchmarks.runtimes import onnx_peers
 
 
+def traffic(maps: list[Tensor], needed: int, output_size: int, train: bool) -> Call:
+    """Reads as many elements of the maps as the boxes need, and writes the output. A backward does the reverse."""
+    total = sum(x.numel() for x in maps)
+    read = [x.detach().as_strided([x.numel() * min(needed, total) // total], [1]) for x in maps]
+    output, gradients = maps[0].new_empty(output_size), [torch.empty_like(x) for x in maps if train]
+
+    def move() -> object:
+        moved = [x.sum() for x in read], output.zero_()
+        return (output.sum(), [gradient.zero_() for gradient in gradients]) if train else moved
+
+    return move
+
+
 def pooling(
     op: str,
     shape: tuple[int, int, int, int],
@@ -33,9 +46,10 @@ def pooling(
     def forward(ops: Any) -> Tensor:
         return getattr(ops, op)(x, regions, size, spatial_scale, *extra)
 
-    def traffic() -> object:
-        moved = (x.detach().sum(), x.new_zeros(len(regions), channels, size, size))
-        return (moved[1].sum(), torch.zeros_like(x)) if train else moved
+    output_size = len(regions) * channels * size**2
+    needed = channels * int(((regions[:, 3:] - regions[:, 1:3]) * spatial_scale).prod(1).sum())
+    if "align" in op and extra[0] > 0:
+        needed = min(needed, output_size * 4 * extra[0] ** 2)  # four pixels for each sample
 
     def peers() -> dict[str, Call]:
         if op != "roi_align" or train or channels_last:
@@ -52,7 +66,9 @@ def pooling(
             coordinate_transformation_mode="half_pixel",
         )
 
-    return Case(with_grads(forward, x) if train else forward, peers=peers, floor=traffic)
+    return Case(
+        with_grads(forward, x) if train else forward, peers=peers, floor=traffic([x], needed, output_size, train)
+    )
 
 
 def pyramid(count: int, size: int, train: bool = False, scale: int = 1) -> Case:
@@ -62,11 +78,9 @@ def pyramid(count: int, size: int, train: bool = False, scale: int = 1) -> Case:
     def forward(ops: Any) -> Tensor:
         return ops.MultiScaleRoIAlign(list(maps), size, 2)(maps, boxes, [(800, 1216)] * scale)
 
-    def traffic() -> object:
-        moved = [m.detach().sum() for m in maps.values()], maps["0"].new_zeros(count * scale, 256, size, size)
-        return (moved[1].sum(), [torch.zeros_like(m) for m in maps.values()]) if train else moved
-
-    return Case(with_grads(forward, *maps.values()) if train else forward, floor=traffic)
+    output_size = count * scale * 256 * size**2
+    floor = traffic(list(maps.values()), 16 * output_size, output_size, train)
+    return Case(with_grads(forward, *maps.values()) if train else forward, floor=floor)
 
 
 P2, P3, C4, SCORE_MAPS = (1, 256, 200, 304), (2, 256, 100, 152), (1, 512, 50, 76), (1, 1029, 50, 76)
