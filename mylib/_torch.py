@@ -34,6 +34,7 @@ _PLACES = {
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "has_kernel": "torch:_C._dispatch_has_kernel_for_dispatch_key",
+    "parse_dispatch_key": "torch:_C._dispatch_key_parse",
     # Tensors and transforms
     "are_transforms_active": "torch:_C._are_functorch_transforms_active",
     "has_compatible_shallow_copy_type": "torch:_has_compatible_shallow_copy_type",

@@ -3,9 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import onnxscript
-
-from mylib.onnx._nodes import DOUBLE, FLOAT, INT32, INT64, Value, cast, fixed_pair, ints, op, size
+from mylib.onnx._nodes import (
+    DOUBLE,
+    FLOAT,
+    INT32,
+    INT64,
+    Value,
+    cast,
+    fixed_pair,
+    ints,
+    is_floating,
+    op,
+    require_opset,
+    size,
+)
 
 
 def deform_conv2d(
@@ -18,13 +29,14 @@ def deform_conv2d(
     dilation: Sequence[int] = (1, 1),
     mask: Value | None = None,
 ) -> Value:
+    require_opset(19, "deform_conv2d")
     kernel = fixed_pair("the size of deform_conv2d's kernel", list(weight.shape[2:]))
     channels, group_channels, offset_channels = fixed_pair(
         "deform_conv2d's channel counts", [tensor.shape[1] for tensor in (input, weight, offset)]
     )
     wide = DOUBLE if input.dtype == DOUBLE else FLOAT  # ONNX has one type for all, and offsets must not be narrowed
     operands: Any = [None if tensor is None else cast(tensor, wide) for tensor in (input, weight, offset, bias, mask)]
-    output = onnxscript.opset19.DeformConv(
+    output = op.DeformConv(
         *operands,
         dilations=fixed_pair("dilation", dilation),
         group=channels // group_channels,
@@ -40,7 +52,7 @@ def _reduce(node: Callable[..., Value], input: Value, dim: int | Sequence[int] |
     if not len(input.shape):
         return op.Identity(input)
     axes = None if dim is None else ints(*([dim] if isinstance(dim, int) else dim))
-    narrow = FLOAT if input.dtype.is_floating_point() else INT32  # runtimes lack most types below 32 bits
+    narrow = FLOAT if is_floating(input) else INT32  # runtimes lack most types below 32 bits
     wide = input.dtype if input.dtype in (DOUBLE, INT64) else narrow
     return cast(node(cast(input, wide), axes, keepdims=int(keepdim)), input.dtype)
 
@@ -54,4 +66,4 @@ def reduce_max(input: Value, dim: int | Sequence[int] | None = None, keepdim: bo
 
 
 def new_empty_tensor(input: Value, shape: Sequence[int | Value]) -> Value:
-    return op.Cast(op.ConstantOfShape(op.Concat(*map(size, shape), axis=0)), to=input.dtype)
+    return cast(op.ConstantOfShape(op.Concat(*map(size, shape), axis=0)), input.dtype)

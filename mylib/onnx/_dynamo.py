@@ -1,46 +1,53 @@
-"""Adds mylib's operators to torch's ONNX exporter when that is loaded, which takes too long to do at import."""
+"""torch's default exporter, which translates an exported program with onnxscript."""
 
-import warnings
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from mylib import _torch
-from mylib._imports import when_imported
-from mylib.ops._definition import definition_of
+from mylib.onnx._nodes import Value, adding_to
+from mylib.onnx._table import node_forms, torch_forms
 
 
-def register_with_exporter() -> None:
-    when_imported(_torch.ONNX_BUILT_IN_FORMS, lambda _: _register())
+def translation_table() -> dict[Any, Callable[..., Any]]:
+    return {operator: _translating(form) for operator, form in node_forms().items()}
 
 
-def _register() -> None:
-    try:
-        from mylib._torch import onnx_impl
-        from mylib.onnx._table import FIRST_OPSET, build_table, refusal
-
-        _show_definitions()
-        for operator, form in build_table().items():
-            first = FIRST_OPSET.get(operator.name(), 18)
-            onnx_impl(operator, no_compile=True, opset_introduced=first)(form)
-            if first > 18:  # the exporter's own error would not say why it finds no form
-                onnx_impl(operator, no_compile=True)(refusal(f"{operator.name()} needs opset_version={first} or later"))
-    except Exception as error:  # the export of models that do not use mylib must go on
-        warnings.warn(
-            f"mylib could not register with this torch's ONNX exporter ({error!r}); "
-            "pass custom_translation_table=mylib.onnx.translation_table()",
-            stacklevel=2,
-        )
+def register() -> None:
+    for operator, form in translation_table().items():
+        _torch.onnx_impl(operator, no_compile=True)(form)
+    _torch.replace("onnx_decompositions", _with_torch_forms)
 
 
-def _show_definitions() -> None:
+def _with_torch_forms(translated: Any) -> dict[Any, Any]:
     """Extends the exporter's own table of decompositions. torch's global one would change fake tensors too."""
-    from mylib.onnx._table import by_definition
+    ours = {operator: form for operator, form in torch_forms().items() if operator not in translated}
+    return _torch.onnx_decompositions(translated) | ours
 
-    def with_definitions(translated: Any) -> dict[Any, Any]:
-        ours = {getattr(torch.ops.mylib, name).default: definition_of(name) for name in by_definition()}
-        return _torch.onnx_decompositions(translated) | {
-            op: function for op, function in ours.items() if op not in translated
-        }
 
-    _torch.replace("onnx_decompositions", with_definitions)
+def _translating(form: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(form)
+    def translate(*args: Any, **kwargs: Any) -> Any:
+        with adding_to(_RecordedGraph()):
+            return form(*args, **kwargs)
+
+    return translate
+
+
+class _RecordedGraph:
+    """The exporter records the calls to onnxscript's operators."""
+
+    def __init__(self) -> None:
+        import onnxscript
+
+        self.opset: int = onnxscript.evaluator.default().opset.version  # type: ignore[attr-defined]
+        self._operators: Any = onnxscript.opset18 if self.opset == 18 else onnxscript.opset19
+        self._tensor = onnxscript.ir.tensor
+
+    def node(self, kind: str, *inputs: Value | None, **attributes: Any) -> Any:
+        return getattr(self._operators, kind)(*inputs, **attributes)
+
+    def constant(self, tensor: Tensor) -> Value:
+        return self._operators.Constant(value=self._tensor(tensor.numpy()))

@@ -1,10 +1,30 @@
 """The NMS family on ONNX's NonMaxSuppression, which takes float32 boxes [B, N, 4] and scores [B, C, N]."""
 
 import math
+from itertools import pairwise
 
-from onnxscript import ir
+import torch
 
-from mylib.onnx._nodes import FLOAT, INT64, Value, cast, column, ints, op, scalar, size, size_of
+from mylib.onnx._nodes import (
+    DOUBLE,
+    FLOAT,
+    INT64,
+    TORCH_TYPES,
+    Value,
+    cast,
+    column,
+    ints,
+    is_floating,
+    op,
+    positions_of,
+    scalar,
+    size,
+    size_of,
+    smaller,
+)
+
+# Classes whose numbers of boxes lie between two of these share a node, and are padded to the largest among them.
+_CLASS_SIZES = (0, 16, 256, 4096, 2**30)
 
 
 def _select(boxes: Value, scores: Value, limit: Value, iou_threshold: float, score_threshold: float | None) -> Value:
@@ -17,7 +37,7 @@ def _select(boxes: Value, scores: Value, limit: Value, iou_threshold: float, sco
 
 
 def _limit(boxes: Value, max_output: int | Value | None) -> Value:
-    return size_of(boxes, 0) if max_output is None else op.Min(size(max_output), size_of(boxes, 0))
+    return size_of(boxes, 0) if max_output is None else smaller(size(max_output), size_of(boxes, 0))
 
 
 def nms(boxes: Value, scores: Value, iou_threshold: float, max_output: int | Value | None = None) -> Value:
@@ -29,54 +49,75 @@ def nms(boxes: Value, scores: Value, iou_threshold: float, max_output: int | Val
 def batched_nms(
     boxes: Value, scores: Value, idxs: Value, iou_threshold: float, max_output: int | Value | None = None
 ) -> Value:
-    # Each class gets a row of scores in which the other classes' boxes take no part. Moving the classes apart
-    # instead would round the coordinates.
-    idxs = idxs if idxs.dtype.is_floating_point() else cast(idxs, INT64)
-    scores, limit = cast(scores, FLOAT), _limit(boxes, max_output)
-    classes = op.Unique(idxs)[0]
-    by_class = op.Where(op.Equal(op.Unsqueeze(classes, ints(1)), idxs), scores, scalar(-math.inf))
-    rows = _select(op.Unsqueeze(boxes, ints(0)), op.Unsqueeze(by_class, ints(0)), limit, iou_threshold, -math.inf)
-    kept = op.Unique(column(rows, 2))[0]  # in rising order, so that TopK gives ties to the lower index
-    _, order = op.TopK(op.Gather(scores, kept), op.Min(limit, size_of(kept, 0)))
+    """Each class is an image of its own. Moving the classes apart instead would round the coordinates."""
+    boxes, scores, limit = cast(boxes, FLOAT), cast(scores, FLOAT), _limit(boxes, max_output)
+    _, _, classes, counts = op.Unique(cast(idxs, DOUBLE if is_floating(idxs) else INT64))
+    _, by_class = op.TopK(classes, size_of(classes, 0), largest=0)
+    starts = op.CumSum(counts, scalar(0, INT64), exclusive=1)
+
+    def kept_in_classes_of(above: int, up_to: int) -> Value:
+        chosen = positions_of(op.And(op.Greater(counts, ints(above)), op.Less(counts, ints(up_to + 1))))
+        sizes = op.Gather(counts, chosen)
+        width = op.ReduceMax(op.Concat(op.Reshape(sizes, ints(-1)), ints(1), axis=0), None, keepdims=0)
+        slots = op.Range(scalar(0, INT64), width, scalar(1, INT64))
+        used = op.Less(slots, sizes)
+        members = op.Gather(by_class, op.Add(op.Gather(starts, chosen), op.Where(used, slots, ints(0))))
+        ranking = op.Unsqueeze(op.Where(used, op.Gather(scores, members), scalar(-math.inf)), ints(1))
+        rows = _select(op.Gather(boxes, members), ranking, smaller(limit, size(width)), iou_threshold, -math.inf)
+        return op.Gather(op.Reshape(members, ints(-1)), op.Add(op.Mul(column(rows, 0), width), column(rows, 2)))
+
+    kept = op.Concat(*(kept_in_classes_of(*bounds) for bounds in pairwise(_CLASS_SIZES)), axis=0)
+    kept = op.Unique(kept)[0]  # in rising order, so that TopK gives ties to the lower index
+    _, order = op.TopK(op.Gather(scores, kept), smaller(limit, size_of(kept, 0)))
     return op.Gather(kept, order)
 
 
 def multiclass_nms(
     boxes: Value, scores: Value, iou_threshold: float, score_threshold: float, max_output: int | Value
 ) -> tuple[Value, ...]:
-    images, count, classes = (size_of(scores, dim) for dim in range(3))
-    has_box_per_class, limit = len(boxes.shape) == 4, size(max_output)
+    has_box_per_class, limit, nothing = len(boxes.shape) == 4, size(max_output), scalar(-math.inf)
+    # An added box and an added class keep every tensor from being empty, and their zeros fill the unused results.
+    padded_boxes = op.Pad(boxes, ints(0, 0, 0, 0, 0, 1, 1, 0) if has_box_per_class else ints(0, 0, 0, 0, 1, 0))
+    score_pads = ints(0, 0, 0, 0, 1, 1)
+    by_class = op.Transpose(op.Pad(cast(scores, FLOAT), score_pads, nothing), perm=[0, 2, 1])
+    images, classes, count = (size_of(by_class, dim) for dim in range(3))
 
-    def reshape(tensor: Value, *sizes: Value) -> Value:
-        return op.Reshape(tensor, op.Concat(*sizes, axis=0), allowzero=1)
-
-    candidates, by_class = boxes, op.Transpose(cast(scores, FLOAT), perm=[0, 2, 1])
+    candidates = padded_boxes
     if has_box_per_class:  # each class of each image becomes an image with one class
-        candidates = reshape(op.Transpose(boxes, perm=[0, 2, 1, 3]), op.Mul(images, classes), count, ints(4))
-        by_class = reshape(by_class, op.Mul(images, classes), ints(1), count)
-    score_threshold = float(ir.tensor(score_threshold, dtype=scores.dtype).numpy())  # rounded as `scores > t` does
-    rows = _select(candidates, by_class, limit, iou_threshold, score_threshold)
-    nothing = scalar(-math.inf)
-    kept = op.ScatterND(op.Expand(nothing, op.Shape(by_class)), rows, op.GatherND(by_class, rows))
-    kept = op.Transpose(reshape(kept, images, classes, count), perm=[0, 2, 1])  # ties go by box, then by class
-    kept = reshape(kept, images, op.Mul(count, classes))
-    best, position = op.TopK(op.Pad(kept, op.Concat(ints(0, 0, 0), limit, axis=0), nothing), limit)
-    found, divisor = op.Greater(best, nothing), op.Max(classes, ints(1))
-    indices = op.Where(found, op.Div(position, divisor), ints(-1))
-    labels = op.Where(found, op.Mod(position, divisor), ints(-1))
-    position = op.Where(found, position, ints(-1))
+        candidates = op.Reshape(op.Transpose(candidates, perm=[0, 2, 1, 3]), _shape(ints(-1), count, ints(4)))
+        by_class = op.Reshape(by_class, _shape(ints(-1, 1), count))
+    rounded = torch.tensor(score_threshold, dtype=TORCH_TYPES[scores.dtype]).item()  # as `scores > t` does
+    rows = _select(candidates, by_class, smaller(limit, count), iou_threshold, rounded)
+    image, label, box = (column(rows, index) for index in range(3))
+    if has_box_per_class:
+        image, label = op.Div(image, classes), op.Mod(image, classes)
 
-    def gather(table: Value, index: Value, *trailing: int) -> Value:
-        """Index -1 reads an added row of zeros."""
-        rows = op.Mul(count, classes) if index is position else count
-        padded = op.Pad(reshape(table, images, rows, ints(*trailing)), ints(0, 1), None, ints(1))
-        return op.GatherND(padded, op.Unsqueeze(index, ints(2)), batch_dims=1)
+    # In this table ties go by box, then by class. TopK takes one more than is wanted, since it cannot take none.
+    most = op.Add(limit, ints(1))
+    table = op.Expand(nothing, _shape(images, op.Add(op.Mul(count, classes), most)))
+    table = op.ScatterND(table, _stack([image, op.Add(op.Mul(box, classes), label)], 1), op.GatherND(by_class, rows))
+    best, position = (op.Slice(part, ints(0), limit, ints(1)) for part in op.TopK(table, most))
+    found = op.Greater(best, nothing)
+    indices, labels = (op.Where(found, part(position, classes), ints(-1)) for part in (op.Div, op.Mod))
 
-    counts = op.ReduceSum(op.Cast(found, to=INT64), ints(1), keepdims=0)
+    every_image = op.Range(scalar(0, INT64), op.Gather(images, scalar(0, INT64)), scalar(1, INT64))
+    place = [
+        op.Add(op.Unsqueeze(every_image, ints(1)), op.Sub(position, position)),
+        op.Where(found, indices, op.Sub(count, ints(1))),
+        op.Where(found, labels, ints(0)),
+    ]
     return (
-        gather(boxes, position if has_box_per_class else indices, 4),
-        gather(scores, position),
+        op.GatherND(padded_boxes, _stack(place if has_box_per_class else place[:2], 2)),
+        op.GatherND(op.Pad(scores, score_pads), _stack(place, 2)),
         labels,
         indices,
-        counts,
+        op.ReduceSum(op.Cast(found, to=INT64), ints(1), keepdims=0),
     )
+
+
+def _shape(*sizes: Value) -> Value:
+    return op.Concat(*sizes, axis=0)
+
+
+def _stack(tensors: list[Value], axis: int) -> Value:
+    return op.Concat(*(op.Unsqueeze(tensor, ints(axis)) for tensor in tensors), axis=axis)

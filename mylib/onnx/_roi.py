@@ -3,7 +3,24 @@
 import math
 from collections.abc import Sequence
 
-from mylib.onnx._nodes import DOUBLE, FLOAT, INT64, Value, cast, column, fixed_pair, ints, op, scalar, size_of
+from mylib.onnx._nodes import (
+    DOUBLE,
+    FLOAT,
+    INT64,
+    Value,
+    cast,
+    column,
+    fixed_pair,
+    ints,
+    op,
+    opset,
+    positions_of,
+    require_opset,
+    scalar,
+    size_of,
+)
+
+_FIRST_ALIGNED_OPSET = 16
 
 
 def roi_align(
@@ -14,17 +31,20 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Value:
+    if aligned:
+        require_opset(_FIRST_ALIGNED_OPSET, "aligned, position-sensitive or rotated RoI pooling")
+    mode = "half_pixel" if aligned else "output_half_pixel"
     height, width = fixed_pair("output_size", output_size)
     wide = DOUBLE if input.dtype == DOUBLE else FLOAT  # ONNX has one type for both, and boxes must not be narrowed
     pooled = op.RoiAlign(
         cast(input, wide),
         op.Cast(op.Slice(boxes, ints(1), ints(5), ints(1)), to=wide),
         op.Cast(column(boxes, 0), to=INT64),
-        coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
         output_height=height,
         output_width=width,
         sampling_ratio=max(sampling_ratio, 0),
         spatial_scale=float(spatial_scale),
+        **({"coordinate_transformation_mode": mode} if opset() >= _FIRST_ALIGNED_OPSET else {}),
     )
     return cast(pooled, input.dtype)
 
@@ -57,10 +77,10 @@ def multiscale_roi_align(
     bounds = [0.0, *starts, math.inf]
 
     shape = op.Concat(size_of(boxes, 0), size_of(features[0], 1), ints(*fixed_pair("output_size", output_size)), axis=0)
-    result = op.Expand(op.Cast(scalar(0.0), to=features[0].dtype), shape)
+    result = op.Expand(cast(scalar(0.0), features[0].dtype), shape)
     rows, parts = [], []
     for feature, scale, low, high in zip(features, scales, bounds, bounds[1:], strict=False):
-        on_level = op.And(op.GreaterOrEqual(side, scalar(low)), op.Less(side, scalar(high)))
-        rows.append(op.Transpose(op.NonZero(on_level), perm=[1, 0]))
+        on_level = op.And(op.Not(op.Less(side, scalar(low))), op.Less(side, scalar(high)))
+        rows.append(positions_of(on_level))
         parts.append(roi_align(feature, op.GatherND(boxes, rows[-1]), output_size, scale, sampling_ratio, aligned))
     return op.ScatterND(result, op.Concat(*rows, axis=0), op.Concat(*parts, axis=0))

@@ -42,4 +42,4 @@ def _sigmoid_focal_loss(inputs: Tensor, targets: Tensor, alpha: float, gamma: fl
     losses = focus * (weight * odds.log1p() + weight * wrong * margin)
     if reduction == "none":
         return losses.to(torch.promote_types(inputs.dtype, targets.dtype))
-    return losses.mean() if reduction == "mean" else losses.sum()
+    return losses.sum() / losses.numel() if reduction == "mean" else losses.sum()  # ONNX has no mean of nothing

@@ -1,7 +1,7 @@
 """Under torch.jit.trace a size is a tensor. This keeps it a value of the graph when it is an operator's option."""
 
-import itertools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +13,12 @@ from mylib import _torch
 # For each type of a schema, the node that reads it from a tensor, and Python's own type.
 _READERS = {"int": ("aten::Int", int), "float": ("aten::Float", float), "bool": ("aten::Bool", bool)}
 
+# The options that an ONNX graph can compute. It holds most others in attributes.
+_DYNAMIC_IN_ONNX = ("size", "via", "crop", "shape", "max_output")
+
+# By operator, the torch code that the tracing ONNX exporter records in its place. `mylib.onnx` fills this.
+onnx_stand_ins: dict[str, Callable[..., Any]] = {}
+
 
 class KeepingNumbers(TorchFunctionMode):
     """The tracer records a constant for each option of an operator. This puts the traced value in its place."""
@@ -22,6 +28,10 @@ class KeepingNumbers(TorchFunctionMode):
         if schema is None:
             return func(*args, **(kwargs or {}))
         given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | (kwargs or {})
+        if onnx_stand_ins and torch.onnx.is_in_onnx_export():
+            given = _fixed_for_onnx(schema, given)
+            if schema.name in onnx_stand_ins:
+                return onnx_stand_ins[schema.name](**given)
         graph, traced = _torch.get_tracing_state().graph(), {}
         for position, argument in enumerate(schema.arguments):
             if "Tensor" not in str(argument.type) and _holds_a_tensor(value := given.get(argument.name)):
@@ -29,18 +39,24 @@ class KeepingNumbers(TorchFunctionMode):
                 given[argument.name] = _untraced(value)
         if not traced:
             return func(**given)
-        earlier = len(graph.findAllNodes(schema.name))
         result = func(**given)
-        if not (recorded := graph.findAllNodes(schema.name)[earlier:]):  # an exporter has put other nodes in its place
-            warnings.warn(f"{schema.name}: this trace stores its sizes as constants", torch.jit.TracerWarning, 2)
-        for node, (position, value) in itertools.product(recorded, traced.items()):
-            node.replaceInput(position, value)
+        for position, value in traced.items():
+            graph.findAllNodes(schema.name)[-1].replaceInput(position, value)
         return result
 
 
 def size_table(rows: Any) -> Tensor:
     """Rows of sizes as a tensor on the CPU, in which those that are traced stay traced."""
     return torch.stack([torch.stack([_as_tensor(size) for size in row]) for row in rows])
+
+
+def _fixed_for_onnx(schema: Any, given: dict[str, Any]) -> dict[str, Any]:
+    options = (argument.name for argument in schema.arguments if "Tensor" not in str(argument.type))
+    fixed = [name for name in options if name not in _DYNAMIC_IN_ONNX and _holds_a_tensor(given.get(name))]
+    if fixed:
+        message = f"{schema.name}: the ONNX file stores {', '.join(fixed)} as in the example"
+        warnings.warn(message, torch.jit.TracerWarning, stacklevel=2)
+    return given | {name: _untraced(given[name]) for name in fixed}
 
 
 def _as_tensor(size: Any) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding, pad
 
 from mylib._torch import FakeTensor
 from mylib.ops._batching import map_by_folding, register_vmap
@@ -53,25 +54,26 @@ def _ms_deform_attn(value: Tensor, shapes: Tensor, locations: Tensor, weights: T
     """Gathers the four pixels around each sample. The levels' sizes stay in their tensor, so any may be exported."""
     dtype = compute_dtype(value, locations, weights)
     batch, pixels, heads, depth = value.shape
-    queries, samples = locations.shape[1], locations.shape[3] * locations.shape[4]
     shapes = shapes.to(value.device, torch.int64)
     height, width = shapes[:, :1], shapes[:, 1:]
     first_pixel = (height * width).cumsum(0) - height * width
-    locations, weights = locations.to(dtype).transpose(1, 2), weights.to(dtype).transpose(1, 2)
+    locations, weights = locations.to(dtype), weights.to(dtype)
     x, y = locations[..., 0] * width - 0.5, locations[..., 1] * height - 0.5
     x, y = torch.where(x.isinf(), -2, x), torch.where(y.isinf(), -2, y)
     left, top = x.floor(), y.floor()
-    # An added pixel of zeros stands for all those outside.
-    table = torch.nn.functional.pad(value.to(dtype).transpose(1, 2), (0, 0, 0, 1))
+    # A row for each image, pixel and head. An added pixel of zeros stands for all those outside.
+    table = pad(value.to(dtype), (0, 0, 0, 0, 0, 1)).flatten(0, 2)
+    image, head = (torch.arange(count, device=value.device) for count in (batch, heads))
+    first_row = image[:, None, None, None, None] * ((pixels + 1) * heads) + head[:, None, None]
     terms = []
     for row, row_share in ((top, 1 - (y - top)), (top + 1, y - top)):
         for column, column_share in ((left, 1 - (x - left)), (left + 1, x - left)):
             inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
             pixel = torch.where(inside, first_pixel + row.long() * width + column.long(), pixels)
-            corners = table.gather(2, pixel.flatten(2).unsqueeze(3).expand(-1, -1, -1, depth))
-            shares = (weights * row_share * column_share).flatten(3).unsqueeze(4)
-            terms.append((corners.view(batch, heads, queries, samples, depth) * shares).sum(3))
-    return (terms[0] + terms[1] + terms[2] + terms[3]).transpose(1, 2).flatten(2).to(value.dtype)
+            corners = embedding(first_row + pixel * heads, table)
+            terms.append((corners * (weights * row_share * column_share).unsqueeze(5)).sum((3, 4)))
+    total = terms[0] + terms[1] + terms[2] + terms[3]
+    return total.reshape(batch, locations.shape[1], heads * depth).to(value.dtype)
 
 
 register_vmap("_ms_deform_attn_backward", map_by_folding(0, 1, 3, 4))

@@ -1,29 +1,16 @@
-"""Exported models hold standard nodes, and ONNX Runtime gives mylib's results at sizes other than the example's."""
+"""ONNX beyond the contract: ties, other dtypes, argument forms, old opsets, OpenVINO and the errors."""
 
+import math
 import subprocess
 import sys
 
-import onnx
-import onnxruntime
 import pytest
 import torch
-from torch import nn
-from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves
+from records import as_tuple
+from support.exporting import Model, assert_runs_alike, export, for_exporters, in_onnx_runtime, in_openvino, onnx
 
 import mylib
 from mylib import ops
-
-onnxruntime.disable_telemetry_events()
-
-
-class Model(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, a, b=None, c=None, d=None, e=None, f=None):  # torch 2.9 cannot relate the sizes of *inputs
-        return tuple(tree_leaves(self.function(*(input for input in (a, b, c, d, e, f) if input is not None))))
 
 
 def boxes(*shape, side=40):
@@ -39,27 +26,32 @@ def tied_scores(*shape):
     return torch.randint(-3, 20, shape) / 20
 
 
+def distinct_scores(*shape):
+    count = math.prod(shape)
+    return torch.randperm(count).view(shape) / count
+
+
 def nms_family(boxes, scores, classes):
     return [
         ops.nms(boxes, scores, 0.3),
         ops.nms(boxes.double(), scores.half(), 1.5, max_output=5),
         torch.ops.mylib.nms(boxes, scores, 0.0),
-        ops.batched_nms(boxes, scores, classes, 0.3),
         ops.batched_nms(boxes, scores, classes.int(), 0.3, max_output=7),
     ]
 
 
 def multiclass(boxes, scores):
-    return ops.multiclass_nms(boxes, scores, 0.3, 0.1, 12), ops.multiclass_nms(boxes[:, :, 0], scores, 0.2, -1.0, 30)
+    return [
+        ops.multiclass_nms(boxes, scores, 0.3, 0.1, 12),
+        ops.multiclass_nms(boxes[:, :, 0], scores, 0.2, -1.0, 30),
+    ]
 
 
 def pooling(x, rois):
     return [
-        ops.roi_align(x, rois, 3, 0.25),
         ops.RoIAlign((2, 3), 0.25, 2, aligned=True)(x, rois),
         ops.roi_align(x, [rois[:, 1:], rois[:, 1:] + 1], 2, 0.25, aligned=True),
         ops.roi_align(x.double(), rois, 2, 0.25),
-        ops.roi_pool(x, rois, (2, 3), 0.25),
     ]
 
 
@@ -71,13 +63,6 @@ def pyramid(x, rois):
         ops.multiscale_roi_align(
             list(maps.values()), rois, 3, [1 / 4, 1 / 8, 1 / 16], aligned=True, canonical_scale=32
         ),
-    ]
-
-
-def deform(x, offset, mask, weight, bias):
-    return [
-        ops.deform_conv2d(x, offset, weight, bias, (2, 1), (1, 0), (1, 2), mask),
-        ops.deform_conv2d(x[:, :2, :6, :7], offset[:, :12], weight),
     ]
 
 
@@ -93,91 +78,159 @@ def reductions(x):
     ]
 
 
-def binary_masks(first, second):
-    return [ops.masks_to_boxes(first), *(ops.mask_iou(first, second, mode) for mode in ("iou", "iof", "ios"))]
-
-
 def on_level_boundaries(count):
     fixed = torch.tensor([[0, 0, 0, side, side] for side in (16.0, 32, 64, 31.99)])
     return torch.cat([fixed, rois(count, 64)])[:count]
 
 
-# The function, its inputs for a count, the counts to try, and the dynamic dimension of each input.
+def by_bins(x, rois):
+    """Whole numbers put the sizes of bins where rounding decides their number of samples."""
+    rois = rois.round()
+    turned = torch.cat([rois[:, :3], rois[:, 3:] - rois[:, 1:3], 90 * rois[:, :1]], 1)
+    return [
+        ops.ps_roi_align(x, rois + torch.tensor([0, 0.3, 0.3, 0.3, 0.3]), 3),
+        torch.ops.mylib.ps_roi_pool(x, rois, [3, 3], 0.5),
+        ops.roi_align_rotated(x, turned, 2, 1.0, 2, aligned=False),
+    ]
+
+
+def sized_by_inputs(x, weight):
+    offset = x[:, :1].repeat(1, 18, 1, 1)
+    return [
+        ops.deform_conv2d(x, offset, weight, padding=weight.shape[-1] // 2),
+        ops.nms(x[0, 0, :, :4].cumsum(1), x[0, 1, :, 0], 1.0, max_output=x.shape[2] // 2),
+        ops.resize_masks(x[0], (2 * x.shape[2], x.shape[3]), None, via=(40, 40), crop=(1, 2, x.shape[2], x.shape[3])),
+        ops.paste_masks(x[0, :, :4, :4], x[0, :, 0, :4].cumsum(1) * 4, x.shape[2:], None),
+    ]
+
+
+def nms_inputs(count):
+    return boxes(count), tied_scores(count), torch.randint(-1, 3, (count,)) * 10**8
+
+
+# The function, its inputs for a count, and the counts to try.
 CASES = {
-    "nms": (nms_family, lambda n: (boxes(n), tied_scores(n), torch.randint(-1, 3, (n,)) * 10**8), (0, 1, 300), [0] * 3),
-    "multiclass_nms": (multiclass, lambda n: (boxes(2, n, 3), tied_scores(2, n, 3)), (0, 1, 90), [1, 1]),
-    "pooling": (pooling, lambda n: (torch.randn(2, 3, 9, 11), rois(n)), (0, 1, 40), [None, 0]),
-    "pyramid": (pyramid, lambda n: (torch.randn(2, 3, 16, 16), on_level_boundaries(n)), (0, 1, 40), [None, 0]),
-    "deform_conv2d": (
-        deform,
-        lambda n: tuple(map(torch.randn, [(n, 4, 7, 8), (n, 24, 4, 6), (n, 12, 4, 6), (6, 2, 3, 2), (6,)])),
-        (1, 3),
-        [0, 0, 0, None, None],
-    ),
-    "binary_masks": (
-        binary_masks,
-        lambda n: (torch.rand(n, 5, 7) < 0.05, torch.randn(3, 5, 7).relu()),
-        (0, 1, 30),
-        [0, None],
-    ),
-    "reductions": (reductions, lambda n: (torch.randn(n, 4, 5),), (1, 9), [0]),
+    "nms": (nms_family, nms_inputs, (0, 1, 300)),
+    "multiclass_nms": (multiclass, lambda n: (boxes(2, n, 3), tied_scores(2, n, 3)), (0, 1, 90)),
+    "pooling": (pooling, lambda n: (torch.randn(2, 3, 9, 11), rois(n)), (0, 1, 40)),
+    "pyramid": (pyramid, lambda n: (torch.randn(2, 3, 16, 16), on_level_boundaries(n)), (0, 1, 40)),
+    "by_bins": (by_bins, lambda n: (torch.randn(2, 18, 30, 30), rois(n, 20)), (1, 300)),
+    "sizes": (sized_by_inputs, lambda n: (torch.rand(1, 2, n, n + 3), torch.randn(4, 2, 3, 3)), (6, 30)),
+    "reductions": (reductions, lambda n: (torch.randn(n, 4, 5),), (1, 9)),
 }
 
 
-def assert_runs_alike(program, model, *samples):
-    proto = program.model_proto
-    onnx.checker.check_model(proto, full_check=True)
-    assert {node.domain for node in proto.graph.node} == {""}
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
-    for inputs in samples:
-        feed = {argument.name: tensor.numpy() for argument, tensor in zip(session.get_inputs(), inputs, strict=True)}
-        assert_close(tuple(map(torch.from_numpy, session.run(None, feed))), model(*inputs), rtol=1e-4, atol=1e-4)
+def check_case(case, exporter, runtime=in_onnx_runtime, **options):
+    function, make_inputs, counts = CASES[case]
+    samples = [make_inputs(count) for count in counts]
+    assert_runs_alike(runtime(export(function, exporter, make_inputs(17), *samples, **options)), function, *samples)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@for_exporters
 @pytest.mark.parametrize("case", CASES)
-def test_onnx_runtime_agrees_at_any_count(case):
-    if case == "deform_conv2d" and onnxruntime.__version__.startswith("1.23."):
-        pytest.skip("this ONNX Runtime, the last for Python 3.10, has no DeformConv")
-    function, make_inputs, counts, dims = CASES[case]
-    model, dynamic = Model(function).eval(), tuple(None if d is None else {d: torch.export.Dim.DYNAMIC} for d in dims)
-    program = torch.onnx.export(model, make_inputs(17), dynamic_shapes=dynamic, verbose=False)
-    assert_runs_alike(program, model, *map(make_inputs, counts))
+def test_onnx_runtime_agrees_at_any_count(case, exporter):
+    check_case(case, exporter)
+
+
+@pytest.mark.parametrize(
+    ("case", "exporter"),
+    [("multiclass_nms", "tracing"), ("multiclass_nms", "dynamo")],
+)
+def test_openvino_agrees(case, exporter, monkeypatch):
+    monkeypatch.setitem(globals(), "tied_scores", distinct_scores)
+    check_case(case, exporter, in_openvino)
+
+
+@pytest.mark.parametrize("opset", [11, 13, 17])
+@pytest.mark.parametrize("case", ["nms", "multiclass_nms"])
+def test_the_tracing_exporter_writes_old_opsets(case, opset):
+    check_case(case, "tracing", opset_version=opset)
+
+
+def test_pooling_that_is_not_aligned_exports_at_opset_11():
+    def pool(x, rois):
+        pooled = ops.multiscale_roi_align([x, x + 1], rois, 2, [1 / 4, 1 / 8], canonical_scale=32)
+        return ops.reduce_max(pooled + ops.roi_pool(x, rois, 2, 0.25), 1)
+
+    example, other = ((torch.randn(2, 3, 9, 11), rois(count)) for count in (5, 30))
+    assert_runs_alike(in_onnx_runtime(export(pool, "tracing", example, other, opset_version=11)), pool, other)
+
+
+def test_batched_nms_takes_classes_of_every_size():
+    def suppress(boxes, scores, classes):
+        return ops.batched_nms(boxes, scores, classes, 0.1)
+
+    sizes = torch.tensor([1, 15, 16, 17, 256, 257, 4096, 4097])
+    classes = torch.repeat_interleave(sizes)[torch.randperm(sizes.sum())]
+    sample = boxes(len(classes)), tied_scores(len(classes)), classes
+    assert_runs_alike(in_onnx_runtime(export(suppress, "tracing", nms_inputs(9), sample)), suppress, sample)
+
+
+@for_exporters
+def test_multiclass_nms_may_keep_nothing(exporter):
+    def suppress(boxes, scores):
+        return ops.multiclass_nms(boxes, scores, 0.3, 0.1, 0)
+
+    sample = boxes(2, 5), torch.rand(2, 5, 3)
+    assert_runs_alike(in_onnx_runtime(export(suppress, exporter, sample)), suppress, sample)
+
+
+def test_a_script_exports_its_nodes_and_names_the_rest():
+    sample = boxes(9), torch.rand(9)
+    nms, fast_nms = map(torch.jit.script, (ops.nms, ops.fast_nms))
+    run = in_onnx_runtime(export(lambda *inputs: nms(*inputs, 0.3), "tracing", sample))
+    assert_runs_alike(run, lambda *inputs: ops.nms(*inputs, 0.3), sample)
+    with pytest.raises(NotImplementedError, match="fast_nms has no ONNX form in TorchScript"):
+        export(lambda *inputs: fast_nms(*inputs, 0.3), "tracing", sample)
+
+
+def test_a_plain_trace_keeps_the_operator():
+    traced = torch.jit.trace(lambda boxes: torch.ops.mylib.box_iou(boxes, boxes), boxes(3))
+    assert "mylib::box_iou" in str(traced.graph)
 
 
 def test_the_documented_differences_of_nms():
-    model, scores = Model(lambda boxes, scores: ops.nms(boxes, scores, 0.3)).eval(), torch.tensor([0.9, 0.8])
-    program = torch.onnx.export(model, (boxes(2), scores), verbose=False)
+    def suppress(boxes, scores):
+        return ops.nms(boxes, scores, 0.3)
+
+    scores = torch.tensor([0.9, 0.8])
+    run = in_onnx_runtime(export(suppress, "tracing", (boxes(2), scores)))
     at_threshold, inverted = torch.tensor([[[0.0, 0, 10, 1], [0, 0, 3, 1]], [[9, 9, 0, 0], [0, 0, 9, 9]]])
-    assert [model(case, scores)[0].tolist() for case in (at_threshold, inverted)] == [[0], [0, 1]]
-    assert [program(case, scores)[0].tolist() for case in (at_threshold, inverted)] == [[0, 1], [0]]
+    assert [suppress(case, scores).tolist() for case in (at_threshold, inverted)] == [[0], [0, 1]]
+    assert [run(case, scores)[0].tolist() for case in (at_threshold, inverted)] == [[0, 1], [0]]
 
 
 def test_the_table_translates_a_program_that_is_already_exported():
     def detect(x, rois, scores):
         return ops.roi_align(x, rois[ops.nms(rois[:, 1:], scores, 0.3)], 2, 0.25).sum(1)
 
-    model, samples = Model(detect).eval(), [(torch.randn(2, 3, 9, 9), rois(30), torch.rand(30)) for _ in range(2)]
-    exported = torch.export.export(model, samples[0])
+    example, other = ((torch.randn(2, 3, 9, 9), rois(30), torch.rand(30)) for _ in range(2))
+    exported = torch.export.export(Model(detect), (example,))
     program = torch.onnx.export(exported, custom_translation_table=mylib.onnx.translation_table(), verbose=False)
-    assert_runs_alike(program, model, *samples)
+    onnx.checker.check_model(program.model_proto, full_check=True)
+    torch.testing.assert_close(tuple(program(other)), as_tuple(detect(*other)))
 
 
 @pytest.mark.parametrize(
-    ("function", "message"),
+    ("function", "opset", "message"),
     [
-        (lambda b: ops.box_iou_rotated(b, b), "mylib's box_iou_rotated has no ONNX form"),
-        (lambda b: ops.nms(b[:, 1:], b[:, 0], -0.5), "iou_threshold must be at least 0 for ONNX"),
+        (lambda x, b: ops.nms(b[:, 1:], b[:, 0], -0.5), 20, "iou_threshold must be at least 0 for ONNX"),
+        (lambda x, b: ops.ps_roi_pool(x, b, 1), 15, "RoI pooling needs opset_version=16"),
+        (lambda x, b: ops.deform_conv2d(x, x, x[:1, :, :1, :1]), 18, "deform_conv2d needs opset_version=19"),
+        (lambda x, b: ops.box_iou(b, b), 20, r"box_iou: boxes1 must have shape"),
     ],
 )
-def test_what_onnx_cannot_say_is_an_error(function, message):
-    with pytest.raises(torch.onnx.OnnxExporterError, match=message):
-        torch.onnx.export(Model(function).eval(), (rois(3),), verbose=False)
+def test_what_onnx_cannot_say_is_an_error(function, opset, message):
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        export(function, "tracing", (torch.ones(2, 2, 3, 3), rois(3)), opset_version=opset)
 
 
-def test_an_opset_without_deform_conv_is_named():
-    inputs = torch.ones(1, 1, 2, 2), torch.ones(1, 2, 2, 2)
+@pytest.mark.parametrize("table", [dict, mylib.onnx.translation_table])
+def test_an_opset_without_deform_conv_is_named(table):
+    inputs = torch.ones(1, 1, 2, 2), torch.ones(1, 2, 2, 2), torch.ones(1, 1, 1, 1)
     with pytest.raises(torch.onnx.OnnxExporterError, match="deform_conv2d needs opset_version=19"):
-        torch.onnx.export(ops.DeformConv2d(1, 1, 1).eval(), inputs, opset_version=18, verbose=False)
+        export(ops.deform_conv2d, "dynamo", inputs, opset_version=18, custom_translation_table=table())
 
 
 @pytest.mark.subprocess

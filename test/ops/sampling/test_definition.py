@@ -34,17 +34,3 @@ def test_arguments_are_checked_there_too():
     arguments = RECORD.arguments()
     with pytest.raises(ValueError, match="attention_weights must have shape"):
         on_a_device_without_a_kernel(**arguments | {"attention_weights": torch.ones(3)})
-
-
-def test_the_onnx_exporter_sees_the_definition():
-    onnxruntime = pytest.importorskip("onnxruntime")
-
-    class Attention(torch.nn.Module):
-        def forward(self, value, spatial_shapes, sampling_locations, attention_weights):
-            return ops.ms_deform_attn(value, spatial_shapes, sampling_locations, attention_weights)
-
-    arguments = RECORD.arguments(1)
-    model = torch.onnx.export(Attention().eval(), tuple(arguments.values()), dynamo=True, verbose=False).model_proto
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    (result,) = session.run(None, {name: tensor.numpy() for name, tensor in arguments.items()})
-    RECORD.assert_matches(torch.from_numpy(result), ops.ms_deform_attn(**arguments), arguments)
