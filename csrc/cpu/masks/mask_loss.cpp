@@ -2,6 +2,7 @@
 
 #include <torch/library.h>
 
+#include <algorithm>
 #include <numeric>
 
 #include "cpu/base/tensors.h"
@@ -29,6 +30,7 @@ class LossPlan {
         windows_(std::move(windows)),
         first_member_((prototypes.size(1) + kLossBandRows - 1) / kLossBandRows + 1) {
     for_each_member([&](int64_t, int64_t band) { ++first_member_[band + 1]; });
+    most_members_ = *std::max_element(first_member_.begin(), first_member_.end());
     std::partial_sum(first_member_.begin(), first_member_.end(), first_member_.begin());
     members_.resize(first_member_.back());
     std::vector<int64_t> next = first_member_;
@@ -86,9 +88,13 @@ class LossPlan {
 
   template <typename Worker>
   void run(Worker worker) const {
-    const MaskLossProblem<T> problem{stored_maps(prototypes_), coefficients_.const_data_ptr<T>(),
-                                     windows_.data(),          stored_maps(targets_),
-                                     first_member_.data(),     members_.data()};
+    const MaskLossProblem<T> problem{stored_maps(prototypes_),
+                                     coefficients_.const_data_ptr<T>(),
+                                     windows_.data(),
+                                     stored_maps(targets_),
+                                     first_member_.data(),
+                                     members_.data(),
+                                     most_members_};
     double products = prototypes_.numel();
     for (const Window& window : windows_) products += 1.0 * window.height() * window.width() * prototypes_.size(0);
     const auto work = [&](TaskQueue& tasks) {
@@ -100,6 +106,7 @@ class LossPlan {
   Tensor prototypes_, coefficients_, targets_;
   std::vector<Window> windows_;
   std::vector<int64_t> first_member_, members_;
+  int64_t most_members_;
 };
 
 Tensor forward(const Tensor& prototypes, const Tensor& coefficients, const Tensor& boxes, const Tensor& targets) {

@@ -46,6 +46,7 @@ StoredMaps stored_maps(const at::Tensor& tensor) {
           tensor.stride(-3),
           tensor.stride(-2),
           tensor.stride(-1),
+          tensor.element_size(),
           reach};
 }
 

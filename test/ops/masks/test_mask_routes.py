@@ -63,6 +63,18 @@ def test_masks_stability_and_labels_follow_the_values_exactly(route, threshold, 
     torch.testing.assert_close(best, values.amax(0), rtol=0, atol=1e-6)
 
 
+@given(routes(), st.sampled_from([-20, -0.3, 0, 0.7]), st.sampled_from([torch.float32, torch.float64, torch.float16]))
+def test_specks_in_a_background_are_all_found(route, threshold, dtype):
+    source, way = route
+    backgrounds = torch.tensor([-30, -math.inf, math.nan, threshold, threshold - 1e-3], dtype=torch.float64)
+    logits = torch.where(torch.rand(5, *source) < 2 / math.prod(source), 500, backgrounds[:, None, None]).to(dtype)
+    values = resize_masks(logits.float() if dtype == torch.float16 else logits, threshold=None, **way)
+    assert torch.equal(resize_masks(logits, threshold=threshold, **way), values > threshold)
+    for offset in (1, -1):
+        ratio = (values > threshold + offset).sum((1, 2)) / (values > threshold - offset).sum((1, 2))
+        assert torch.equal(mask_stability(logits, threshold=threshold, offset=offset, **way), ratio.nan_to_num(0, 0))
+
+
 @given(routes(), st.integers(0, 40))
 def test_assembles_inside_each_box(route, depth):
     source, way = route

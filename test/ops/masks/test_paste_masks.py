@@ -22,7 +22,7 @@ def test_unaligned_is_torchvisions(size, height, width):
 
 @given(sizes, st.integers(1, 30), st.floats(-0.1, 1))
 def test_aligned_weighs_each_mask_pixel_by_its_distance(size, side, threshold):
-    masks = torch.rand(6, side, side)
+    masks = torch.rand(6, side, side, requires_grad=True)
     boxes = (torch.rand(6, 4) * 1.6 - 0.3) * torch.tensor(size[::-1] * 2)  # inverted ones too
 
     def weights(low, high, count):
@@ -34,6 +34,9 @@ def test_aligned_weighs_each_mask_pixel_by_its_distance(size, side, threshold):
     values = paste_masks(masks, boxes, size, None)
     torch.testing.assert_close(values, expected.float())
     assert torch.equal(paste_masks(masks, boxes, size, threshold), values >= threshold)
+    upstream = torch.randn_like(values)
+    ours, theirs = (torch.autograd.grad(result.float(), masks, upstream) for result in (values, expected))
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-4)
 
 
 def test_the_threshold_itself_is_set(device):

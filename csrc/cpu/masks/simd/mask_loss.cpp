@@ -6,6 +6,9 @@
 // gradient, and reports its share of each mask's sums apart, so no sum depends on the threads.
 #include "cpu/masks/simd/mask_loss.h"
 
+#include <c10/util/ArrayRef.h>
+
+#include "cpu/base/simd/logistic.h"
 #include "cpu/base/simd/prefetch.h"
 #include "cpu/base/simd/transpose.h"
 #include "cpu/masks/simd/route_rows.h"
@@ -14,29 +17,47 @@ namespace mylib::cpu {
 namespace {
 
 constexpr int R = kLossBandRows;
+static_assert(R == 4);
 
-// log(1 + x) for x from 0 to 1. In float it is 2 atanh(s) with s = x / (2 + x), whose series is short since s <= 1/3.
+// Each row of one channel of a tile, or of one mask over it.
 template <typename T>
-C10_ALWAYS_INLINE Vec<T> log1p_of_fraction(const Vec<T>& x) {
-  if constexpr (std::is_same_v<T, double>) return x.log1p();
-  const Vec<T> s = x / (x + Vec<T>(2)), square = s * s;
-  Vec<T> series(T(2) / 13);
-  for (int power = 11; power > 0; power -= 2) series = fmadd(series, square, Vec<T>(T(2) / power));
-  return s * series;
+struct Patch {
+  Vec<T> rows[R];
+
+  static C10_ALWAYS_INLINE Patch zeros() { return {{T(0), T(0), T(0), T(0)}}; }
+
+  C10_ALWAYS_INLINE void add(const T* values, T factor) {
+    for (int r = 0; r < R; ++r) rows[r] = fmadd(Vec<T>(factor), Vec<T>::loadu(values + r * kLanes<T>), rows[r]);
+  }
+
+  C10_ALWAYS_INLINE void store(T* target) const {
+    for (int r = 0; r < R; ++r) rows[r].store(target + r * kLanes<T>);
+  }
+};
+
+template <typename T>
+constexpr int64_t kPatchSize = R * kLanes<T>;
+
+template <typename V>
+C10_ALWAYS_INLINE V cross_entropy(V logit, V target) {
+  const V linear = (V(1) - target) * logit - lesser(logit, V(0));
+  return linear + Logistic<V>::log1p_of_fraction(Logistic<V>::exp_of_minus(abs_of(logit)));
+}
+
+template <typename V>
+C10_ALWAYS_INLINE V sigmoid(V logit) {
+  const V odds = Logistic<V>::exp_of_minus(abs_of(logit));
+  return select(logit < V(0), odds, V(1)) / (V(1) + odds);
 }
 
 template <typename T>
-C10_ALWAYS_INLINE Vec<T> cross_entropy(const Vec<T>& logit, const Vec<T>& target) {
-  const Vec<T> linear = (Vec<T>(1) - target) * logit - at::vec::clamp_max(logit, Vec<T>(0));
-  return linear + log1p_of_fraction<T>((Vec<T>(0) - logit.abs()).exp());
-}
+struct Member {
+  int64_t number, mask;
+  const T* coefficients;
+  Window window;
+};
 
-template <typename T>
-C10_ALWAYS_INLINE Vec<T> sigmoid(const Vec<T>& logit) {
-  return Vec<T>(1) / (Vec<T>(1) + (Vec<T>(0) - logit).exp());
-}
-
-// One band of the prototypes as [tile][channel][row][lane], with zeros beyond the map.
+// One band of the prototypes as [tile][channel][row][lane], and the masks that meet it.
 template <typename T>
 class Tiles {
   static constexpr int64_t L = kLanes<T>;
@@ -48,107 +69,144 @@ class Tiles {
         values_(size()),
         buffer_(problem.prototypes.width + kRowSlack<T>) {}
 
-  int64_t tile_size() const { return depth_ * R * L; }
+  int64_t tile_size() const { return depth_ * kPatchSize<T>; }
   int64_t size() const { return vectors_for<T>(problem_.prototypes.width) * tile_size(); }
   const T* tile(int64_t x) const { return values_.data() + x / L * tile_size(); }
 
-  // Loads the band, then calls `visit(member, mask, x)` for each tile, from column x on, and each box that meets it.
-  template <typename Visit>
-  C10_ALWAYS_INLINE void visit_band(int64_t band, Visit visit) {
-    const int64_t first = problem_.first_member[band], end = problem_.first_member[band + 1];
-    int64_t left = problem_.prototypes.width, right = 0;
-    for (int64_t member = first; member < end; ++member) {
-      const PixelSpan columns = problem_.windows[problem_.members[member]].columns;
-      left = std::min(left, columns.first / L * L), right = std::max<int64_t>(right, columns.end);
-    }
-    if (left >= right) return;
+  // Loads the tiles that the band's masks meet.
+  void move_to(int64_t band) {
     top_ = band * R;
-    load(left, right);
-    for (int64_t x = left; x < right; x += L) {
-      for (int64_t member = first; member < end; ++member) {
-        const int64_t mask = problem_.members[member];
-        const PixelSpan columns = problem_.windows[mask].columns;
-        if (columns.first < x + 2 * L && columns.end > x + L) prefetch_targets(mask, x + L);
-        if (columns.first < x + L && columns.end > x) visit(member, mask, x);
-      }
+    members_.clear();
+    int64_t left = problem_.prototypes.width, right = 0;
+    for (int64_t number = problem_.first_member[band]; number < problem_.first_member[band + 1]; ++number) {
+      const int64_t mask = problem_.members[number];
+      const Window window = problem_.windows[mask];
+      members_.push_back({number, mask, problem_.coefficients + mask * depth_, window});
+      left = std::min(left, window.columns.first / L * L), right = std::max<int64_t>(right, window.columns.end);
+      prefetch_rows(problem_.targets, mask, window.columns.first, window.columns.end);
     }
+    meeting_.resize(members_.size());
+    if (left < right) load(left, right);
   }
 
-  C10_ALWAYS_INLINE void logits(int64_t mask, int64_t x, Vec<T> (&sums)[R]) const {
-    const T *values = tile(x), *coefficients = problem_.coefficients + mask * depth_;
-    for (Vec<T>& sum : sums) sum = T(0);
-    for (int64_t c = 0; c < depth_; ++c, values += R * L) {
-      for (int r = 0; r < R; ++r) sums[r] = fmadd(Vec<T>(coefficients[c]), Vec<T>::loadu(values + r * L), sums[r]);
+  // The masks that meet the tile which starts at column x.
+  c10::ArrayRef<const Member<T>*> meeting(int64_t x) {
+    size_t count = 0;
+    for (const Member<T>& member : members_) {
+      meeting_[count] = &member;
+      count += (member.window.columns.first < x + L) & (member.window.columns.end > x);
     }
+    return {meeting_.data(), count};
   }
 
-  // values[r] = function(values[r], targets) inside the box, and 0 outside.
+  // Even and odd channels are summed apart, for more steps in flight.
+  C10_ALWAYS_INLINE Patch<T> logits(const Member<T>& member, int64_t x) const {
+    const T* values = tile(x);
+    Patch<T> even = Patch<T>::zeros(), odd = even;
+    int64_t c = 0;
+    for (; c + 1 < depth_; c += 2) {
+      even.add(values + c * kPatchSize<T>, member.coefficients[c]);
+      odd.add(values + (c + 1) * kPatchSize<T>, member.coefficients[c + 1]);
+    }
+    if (c < depth_) even.add(values + c * kPatchSize<T>, member.coefficients[c]);
+    for (int r = 0; r < R; ++r) even.rows[r] = even.rows[r] + odd.rows[r];
+    return even;
+  }
+
+  // function(values, targets) inside the box, and 0 outside.
   template <typename Function>
-  C10_ALWAYS_INLINE void apply_inside(int64_t mask, int64_t x, Vec<T> (&values)[R], Function function) const {
-    const Window window = problem_.windows[mask];
+  C10_ALWAYS_INLINE Patch<T> inside(const Member<T>& member, int64_t x, Patch<T> values, Function function) const {
+    const Window window = member.window;
     const Vec<T> lanes = Vec<T>::arange(T(0), T(1));
-    const Vec<T> inside = (lanes >= Vec<T>(window.columns.first - x)) & (lanes < Vec<T>(window.columns.end - x));
+    const Vec<T> held = (lanes >= Vec<T>(window.columns.first - x)) & (lanes < Vec<T>(window.columns.end - x));
+#pragma GCC unroll 4
     for (int r = 0; r < R; ++r) {
-      const bool has_row = top_ + r >= window.rows.first && top_ + r < window.rows.end;
-      values[r] = has_row ? function(values[r], targets(mask, top_ + r, x)) & inside : Vec<T>(0);
+      const bool has_row = window.rows.holds(top_ + r);
+      values.rows[r] = has_row ? function(values.rows[r], targets(member.mask, top_ + r, x)) & held : Vec<T>(0);
     }
+    return values;
   }
 
  private:
   void load(int64_t left, int64_t right) {
     const StoredMaps& maps = problem_.prototypes;
+    const int64_t step = tile_size();
     for (int64_t c = 0; c < depth_; ++c) {
+      prefetch_rows(maps, c + 1, left, right);
       for (int r = 0; r < R; ++r) {
-        const bool has_row = top_ + r < maps.height;
-        const T* row = has_row ? read_row(maps, maps.offset(c, top_ + r, left), right - left, buffer_.data()) : nullptr;
-        T* target = values_.data() + left / L * tile_size() + (c * R + r) * L;
-        for (int64_t x = left; x < right; x += L, target += tile_size()) {
-          (has_row ? load_as<T>(row + (x - left), right - x) : Vec<T>(0)).store(target);
+        T* target = values_.data() + left / L * step + (c * R + r) * L;
+        if (top_ + r >= maps.height) {
+          for (int64_t x = left; x < right; x += L, target += step) Vec<T>(0).store(target);
+          continue;
         }
+        const T* row = read_row(maps, maps.offset(c, top_ + r, left), right - left, buffer_.data());
+        for (int64_t x = left; x < right; x += L, target += step) load_as<T>(row + (x - left), right - x).store(target);
       }
     }
   }
 
   C10_ALWAYS_INLINE Vec<T> targets(int64_t mask, int64_t y, int64_t x) const {
     const StoredMaps& maps = problem_.targets;
-    const int64_t offset = maps.offset(mask, y, x), count = std::min(L, maps.width - x);
-    T lanes[L] = {};
-    if (maps.dtype != c10::ScalarType::Byte) return Vec<T>::loadu(read_row(maps, offset, count, lanes));
+    const int64_t offset = maps.offset(mask, y, x);
+    if (is_readable_in_place<T>(maps, offset, L)) return Vec<T>::loadu(static_cast<const T*>(maps.data) + offset);
+    convert_targets(offset, std::min(L, maps.width - x));
+    return Vec<T>::loadu(buffer_.data());
+  }
+
+  C10_NOINLINE void convert_targets(int64_t offset, int64_t count) const {
+    const StoredMaps& maps = problem_.targets;
+    T* __restrict lanes = buffer_.data();
     const uint8_t* bytes = static_cast<const uint8_t*>(maps.data) + offset;
+    if (count < L) Vec<T>(0).store(lanes);
+    if (maps.dtype != c10::ScalarType::Byte) return copy_row(maps, offset, count, lanes);
     if (count == L && maps.column_stride == 1) {
 #pragma omp simd
       for (int64_t i = 0; i < L; ++i) lanes[i] = std::min<int32_t>(bytes[i], 1);
     } else {
       for (int64_t i = 0; i < count; ++i) lanes[i] = bytes[i * maps.column_stride] != 0;
     }
-    return Vec<T>::loadu(lanes);
   }
 
-  C10_ALWAYS_INLINE void prefetch_targets(int64_t mask, int64_t x) const {
-    const StoredMaps& maps = problem_.targets;
-    for (int r = 0; r < R; ++r) {
-      prefetch(static_cast<const char*>(maps.data), maps.offset(mask, top_ + r, x) * target_size_, 1);
-    }
+  // Rows are too short for the CPU to foresee.
+  void prefetch_rows(const StoredMaps& maps, int64_t map, int64_t left, int64_t right) const {
+    for (int r = 0; r < R; ++r) prefetch_row(maps, maps.offset(map, top_ + r, left), right - left);
   }
 
   const MaskLossProblem<T>& problem_;
-  const int64_t depth_, target_size_ = c10::elementSize(problem_.targets.dtype);
+  const int64_t depth_;
   const Scratch<T> values_, buffer_;
-  int64_t top_ = 0;
+  int32_t top_ = 0;
+  std::vector<Member<T>> members_;
+  std::vector<const Member<T>*> meeting_;
 };
 
 // sums[c] += the tile's channel c times `slopes`, over all its pixels.
 template <typename T>
-C10_ALWAYS_INLINE void add_channel_sums(T* sums, const T* tile, int64_t depth, const Vec<T> (&slopes)[R]) {
+C10_ALWAYS_INLINE void add_channel_sums(T* sums, const T* tile, int64_t depth, const Patch<T>& slopes) {
   constexpr int64_t L = kLanes<T>;
   for (int64_t first = 0; first < depth; first += L) {
     Vec<T> products[L];
     for (int64_t i = 0; i < L; ++i) {
-      const T* values = tile + std::min(first + i, depth - 1) * R * L;
-      products[i] = slopes[0] * Vec<T>::loadu(values);
-      for (int r = 1; r < R; ++r) products[i] = fmadd(slopes[r], Vec<T>::loadu(values + r * L), products[i]);
+      const T* values = tile + std::min(first + i, depth - 1) * kPatchSize<T>;
+      products[i] = slopes.rows[0] * Vec<T>::loadu(values);
+      for (int r = 1; r < R; ++r) products[i] = fmadd(slopes.rows[r], Vec<T>::loadu(values + r * L), products[i]);
     }
     store_as(sums + first, load_as<T>(sums + first, depth - first) + sum_each<T>(products), depth - first);
+  }
+}
+
+// One tile of the prototypes' gradient, from a patch of slopes for each member. It goes two channels at a time.
+template <typename T>
+void mix_slopes(T* tile, int64_t depth, c10::ArrayRef<const Member<T>*> members, const T* slopes) {
+  for (int64_t c = 0; c < depth; c += 2) {
+    const int64_t next = std::min(c + 1, depth - 1);
+    Patch<T> first = Patch<T>::zeros(), second = first;
+    for (size_t i = 0; i < members.size(); ++i) {
+      first.add(slopes + i * kPatchSize<T>, members[i]->coefficients[c]);
+      second.add(slopes + i * kPatchSize<T>, members[i]->coefficients[next]);
+    }
+    first.store(tile + c * kPatchSize<T>);
+    second.store(tile + next * kPatchSize<T>);
   }
 }
 
@@ -158,13 +216,15 @@ template <Isa kSet, typename T>
 void MaskLossKernels<kSet, T>::forward(const MaskLossProblem<T>& problem, T* member_losses, TaskQueue& tasks) {
   Tiles<T> tiles(problem);
   for (int64_t band; tasks.next(band);) {
-    tiles.visit_band(band, [&](int64_t member, int64_t mask, int64_t x) {
-      Vec<T> values[R];
-      tiles.logits(mask, x, values);
-      tiles.apply_inside(mask, x, values, [](auto logit, auto target) { return cross_entropy<T>(logit, target); });
-      for (int r = 1; r < R; ++r) values[0] = values[0] + values[r];
-      member_losses[member] += at::vec::vec_reduce_all<T>([](auto a, auto b) { return a + b; }, values[0]);
-    });
+    tiles.move_to(band);
+    for (int64_t x = 0; x < problem.prototypes.width; x += kLanes<T>) {
+      for (const Member<T>* member : tiles.meeting(x)) {
+        const Patch<T> losses = tiles.inside(*member, x, tiles.logits(*member, x),
+                                             [](auto logit, auto target) { return cross_entropy(logit, target); });
+        const Vec<T> sum = (losses.rows[0] + losses.rows[1]) + (losses.rows[2] + losses.rows[3]);
+        member_losses[member->number] += at::vec::vec_reduce_all<T>([](auto a, auto b) { return a + b; }, sum);
+      }
+    }
   }
 }
 
@@ -174,38 +234,32 @@ void MaskLossKernels<kSet, T>::backward(const MaskLossProblem<T>& problem, const
   constexpr int64_t L = kLanes<T>;
   const int64_t depth = problem.prototypes.count, height = problem.prototypes.height, width = problem.prototypes.width;
   Tiles<T> tiles(problem);
-  const int64_t tile_size = tiles.tile_size(), gradient_size = gradients.prototypes ? tiles.size() : 0;
-  const Scratch<T> gradient(gradient_size);
+  const int64_t tile_size = tiles.tile_size();
+  const Scratch<T> gradient(gradients.prototypes ? tiles.size() : 0), all_slopes(problem.most_members * kPatchSize<T>);
 
   for (int64_t band; tasks.next(band);) {
-    std::fill_n(gradient.data(), gradient_size, T(0));
-    tiles.visit_band(band, [&](int64_t member, int64_t mask, int64_t x) {
-      Vec<T> slopes[R];
-      if (gradients.upstream) {
-        const Vec<T> upstream(gradients.upstream[mask]);
-        tiles.logits(mask, x, slopes);
-        tiles.apply_inside(mask, x, slopes,
-                           [&](auto logit, auto target) { return upstream * (sigmoid<T>(logit) - target); });
-      } else {
-        for (Vec<T>& slope : slopes) slope = T(0);
-        tiles.apply_inside(mask, x, slopes, [](auto, auto given) { return given; });
+    tiles.move_to(band);
+    for (int64_t x = 0; x < width; x += L) {
+      const auto members = tiles.meeting(x);
+      for (size_t i = 0; i < members.size(); ++i) {
+        const Member<T>& member = *members[i];
+        const auto slope = [&](auto logit, auto target) {
+          return gradients.upstream ? Vec<T>(gradients.upstream[member.mask]) * (sigmoid(logit) - target) : target;
+        };
+        const Patch<T> slopes =
+            tiles.inside(member, x, gradients.upstream ? tiles.logits(member, x) : Patch<T>::zeros(), slope);
+        slopes.store(all_slopes.data() + i * kPatchSize<T>);
+        if (!gradients.member_coefficients) continue;
+        add_channel_sums(gradients.member_coefficients + member.number * depth, tiles.tile(x), depth, slopes);
       }
-      if (gradients.member_coefficients) {
-        add_channel_sums(gradients.member_coefficients + member * depth, tiles.tile(x), depth, slopes);
-      }
-      if (!gradients.prototypes) return;
-      T* sums = gradient.data() + x / L * tile_size;
-      const T* coefficients = problem.coefficients + mask * depth;
-      for (int64_t c = 0; c < depth; ++c, sums += R * L) {
-        const Vec<T> coefficient(coefficients[c]);
-        for (int r = 0; r < R; ++r) fmadd(coefficient, slopes[r], Vec<T>::loadu(sums + r * L)).store(sums + r * L);
-      }
-    });
+      if (gradients.prototypes) mix_slopes(gradient.data() + x / L * tile_size, depth, members, all_slopes.data());
+    }
 
     for (int64_t c = 0; gradients.prototypes && c < depth; ++c) {
       for (int64_t r = 0; r < R && band * R + r < height; ++r) {
         T* row = gradients.prototypes + (c * height + band * R + r) * width;
         const T* sums = gradient.data() + (c * R + r) * L;
+        prefetch(row, height * width, width);
         for (int64_t x = 0; x < width; x += L, sums += tile_size) store_as(row + x, load_as<T>(sums), width - x);
       }
     }

@@ -20,6 +20,7 @@ struct MaskLossProblem {
 
   // The masks whose window meets band b are members[first_member[b]] up to members[first_member[b + 1]].
   const int64_t *first_member, *members;
+  int64_t most_members;  // of a band
 };
 
 template <typename T>

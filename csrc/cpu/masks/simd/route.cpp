@@ -5,11 +5,16 @@
 // count or store. Rows of an assembled map are mixed from the prototypes on the way, over the columns under the box.
 // Nothing but that mix uses a fused multiply-add, so a resized or pasted mask is the same on every instruction set.
 //
+// Most of a real mask is background. So before a strip of a resized mask is painted or counted, the map's rows under it
+// are searched from both ends for a value that reaches the threshold, and the columns beyond those are only cleared.
+//
 // The backward runs the other way: a task owns some rows of a map's gradient, sums the result's rows into them at full
 // width, and narrows each once.
 #include "cpu/masks/simd/route.h"
 
+#include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "cpu/masks/simd/route_rows.h"
 
@@ -18,6 +23,9 @@ namespace {
 
 // The compiler vectorises loops of this fixed length with no remainder: it makes one vector of bytes on AVX-512.
 constexpr int64_t kChunk = 64;
+
+// The rows of a result that share one search for the background.
+constexpr int32_t kStripRows = 32;
 
 template <typename T, int kTaps>
 struct Blend {
@@ -94,6 +102,25 @@ void mix_row(const StoredMaps& maps, const T* coefficients, int64_t offset, int6
   }
 }
 
+// No blend of values below this is above `threshold`, however it rounds.
+template <typename T>
+T safely_below(T threshold) {
+  return threshold - std::abs(threshold) * (16 * std::numeric_limits<T>::epsilon()) - std::numeric_limits<T>::min();
+}
+
+// Widens `span`, by whole vectors, to hold each of a row's `count` values that reaches `level`.
+template <typename T>
+PixelSpan widened_to_hold(PixelSpan span, const T* row, int32_t count, T level) {
+  constexpr int32_t L = kLanes<T>;
+  const auto reaches = [&](int32_t x) { return any_lane<T>(Vec<T>::loadu(row + x) >= Vec<T>(level)); };
+  if (count < L) return {0, count};
+  int32_t first = 0, end = count;
+  while (first < span.first && !reaches(std::min(first, count - L))) first += L;
+  if (first >= count) return span;
+  while (end > span.end && !reaches(std::max(end - L, 0))) end -= L;
+  return {std::min(first, span.first), std::max(end, span.end)};
+}
+
 // The taps of one result at a time, whether it shares them or is pasted.
 template <typename T>
 class ResultTaps {
@@ -116,6 +143,25 @@ class ResultTaps {
 
   Taps<T> row(int32_t y) const {
     return problem_.pasted ? problem_.pasted[result_].rows.template taps<T>(y) : problem_.rows[y];
+  }
+
+  // The rows of the result that read any of the rows `source`. Taps move one way, which is upwards in a mirrored mask.
+  PixelSpan rows_reading(PixelSpan source) const {
+    const PixelSpan rows = problem_.windows[result_].rows;
+    const auto side_of = [&](int32_t y) {
+      const Taps<T> taps = row(y);
+      return (taps.pixel[0] >= source.end) - (taps.pixel[taps.count - 1] < source.first);
+    };
+    const int direction = row(rows.first).pixel[0] <= row(rows.end - 1).pixel[0] ? 1 : -1;
+    const auto first_on = [&](int side) {
+      PixelSpan left = rows;
+      while (left.first < left.end) {
+        const int32_t middle = (left.first + left.end) / 2;
+        left = direction * side_of(middle) < side ? PixelSpan{middle + 1, left.end} : PixelSpan{left.first, middle};
+      }
+      return left.first;
+    };
+    return {first_on(0), first_on(1)};
   }
 
   // The table of columns, and those of the result that it covers.
@@ -146,33 +192,74 @@ class Painter {
 
   void paint(int64_t task) {
     const Band band = problem_.bands[task];
-    const PixelSpan columns = problem_.windows[band.index].columns;
-    const bool changed = taps_.move_to(band.index);
-    const PixelSpan covered = taps_.covered();
-    if (changed) blocks_.assign(taps_.columns(), covered.end - covered.first);
-    const int64_t first = (columns.first - covered.first) / L, end = vectors_for<T>(columns.end - covered.first);
-    const int64_t skipped = (columns.first - covered.first) % L;
-    const PixelSpan source = blocks_.source(first, end);
-
-    RecentRows<T> recent(slots_.data(), slot_size_);
+    if (taps_.move_to(band.index)) blocks_.assign(taps_.columns(), taps_.covered().end - taps_.covered().first);
     int64_t counts[2] = {0, 0};
-    for (int32_t y = band.rows.first; y < band.rows.end; ++y) {
-      const Taps<T> taps = taps_.row(y).padded(2);
-      const T* rows[kMaxTaps];
-      recent.fetch(taps, rows, [&](int32_t source_y, T* target) {
-        blocks_.widen(source_row(band.index, source_y, source), first, end, target, L);
-      });
-      with_tap_count(taps.count, [&](auto count) {
-        Blend<T, count()> blend;
-        for (int k = 0; k < count(); ++k) blend.rows[k] = rows[k] + skipped, blend.weights[k] = taps.weight[k];
-        const int64_t offset = (band.index * problem_.height + y) * problem_.width + columns.first;
-        emit(blend, offset, columns.end - columns.first, counts);
-      });
+    held_columns_ = {0, 0};
+    if (problem_.pasted || problem_.coefficients || output_.kind == Output::kValues) {
+      paint_window(band.index, {band.rows, problem_.windows[band.index].columns}, counts);
+    } else {
+      for (int32_t top = band.rows.first; top < band.rows.end; top += kStripRows) {
+        paint_foreground(band.index, {top, std::min(top + kStripRows, band.rows.end)}, counts);
+      }
     }
     if (output_.kind == Output::kCounts) std::copy_n(counts, 2, static_cast<int64_t*>(output_.data) + 2 * task);
   }
 
  private:
+  // Whole rows of a resized mask.
+  void paint_foreground(int64_t result, PixelSpan rows, int64_t* counts) {
+    const Window window{rows, foreground_columns(result, rows)};
+    if (output_.kind != Output::kCounts && window.width() < problem_.width) {
+      std::memset(static_cast<uint8_t*>(output_.data) + (result * problem_.height + rows.first) * problem_.width, 0,
+                  int64_t{window.height()} * problem_.width);
+    }
+    if (!window.empty()) paint_window(result, window, counts);
+  }
+
+  // The columns of these rows that may be above a threshold.
+  PixelSpan foreground_columns(int64_t result, PixelSpan rows) {
+    const bool counts = output_.kind == Output::kCounts;
+    const T level = safely_below(counts ? std::fmin(output_.threshold, output_.second_threshold) : output_.threshold);
+    const PixelSpan source = blocks_.source(0, vectors_for<T>(problem_.width));
+    const int32_t count = source.end - source.first;
+    PixelSpan found{count, 0};
+    int32_t searched = -1;
+    for (int32_t y = rows.first; y < rows.end && found.end - found.first < count; ++y) {
+      const Taps<T>& taps = problem_.rows[y];
+      for (int k = 0; k < taps.count; ++k) {
+        if (taps.pixel[k] <= searched) continue;
+        searched = taps.pixel[k];
+        found = widened_to_hold(found, source_row(result, searched, source), count, level);
+      }
+    }
+    if (found.first >= found.end) return {0, 0};
+    const PixelSpan blocks = blocks_.reading({source.first + found.first, source.first + found.end});
+    return {blocks.first * int32_t{L}, std::min(blocks.end * int32_t{L}, problem_.width)};
+  }
+
+  void paint_window(int64_t result, Window window, int64_t* counts) {
+    const PixelSpan columns = window.columns;
+    const int32_t origin = taps_.covered().first;
+    const int64_t first = (columns.first - origin) / L, end = vectors_for<T>(columns.end - origin);
+    const int64_t skipped = (columns.first - origin) % L;
+    const PixelSpan source = blocks_.source(first, end);
+    if (columns.first != held_columns_.first || columns.end != held_columns_.end) recent_ = {slots_.data(), slot_size_};
+    held_columns_ = columns;
+
+    for (int32_t y = window.rows.first; y < window.rows.end; ++y) {
+      const Taps<T> taps = taps_.row(y).padded(2);
+      const T* rows[kMaxTaps];
+      recent_.fetch(taps, rows, [&](int32_t source_y, T* target) {
+        blocks_.widen(source_row(result, source_y, source), first, end, target, L);
+      });
+      with_tap_count(taps.count, [&](auto count) {
+        Blend<T, count()> blend;
+        for (int k = 0; k < count(); ++k) blend.rows[k] = rows[k] + skipped, blend.weights[k] = taps.weight[k];
+        emit(blend, (result * problem_.height + y) * problem_.width + columns.first, window.width(), counts);
+      });
+    }
+  }
+
   const T* source_row(int64_t result, int32_t y, PixelSpan span) {
     const StoredMaps& maps = problem_.maps;
     T* buffer = source_.data();
@@ -217,6 +304,8 @@ class Painter {
   ColumnBlocks<T> blocks_;
   const int64_t slot_size_;
   const Scratch<T> slots_, source_;
+  RecentRows<T> recent_{slots_.data(), slot_size_};
+  PixelSpan held_columns_{};  // of the recent rows
 };
 
 template <typename T>
@@ -246,7 +335,8 @@ void RouteKernels<kSet, T>::backward(const RouteProblem<T>& problem, const Store
     taps.move_to(result);
 
     wide.assign((owned.end - owned.first) * count, T(0));
-    for (int32_t y = window.rows.first; y < window.rows.end; ++y) {
+    const PixelSpan readers = taps.rows_reading({owned.first + border, owned.end + border});
+    for (int32_t y = readers.first; y < readers.end; ++y) {
       const Taps<T> row_taps = taps.row(y);
       const T* row = nullptr;
       for (int k = 0; k < row_taps.count; ++k) {

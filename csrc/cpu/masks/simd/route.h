@@ -17,6 +17,7 @@ struct StoredMaps {
   int64_t count;
   int32_t height, width;
   int64_t image_stride, map_stride, row_stride, column_stride;
+  int64_t element_size;
   int64_t reach;  // the elements from the first to past the last
 
   int64_t offset(int64_t map, int64_t y, int64_t x) const {

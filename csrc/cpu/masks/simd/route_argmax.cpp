@@ -7,7 +7,6 @@
 // all.
 #include <limits>
 
-#include "cpu/base/simd/prefetch.h"
 #include "cpu/masks/simd/route.h"
 #include "cpu/masks/simd/route_rows.h"
 
@@ -16,11 +15,6 @@ namespace {
 
 constexpr int64_t kStripRowBytes = 160 << 10;  // one widened row of all classes
 constexpr int64_t kClassesAhead = 4;           // each class is a stream of its own, too many for the CPU to foresee
-
-template <typename T>
-C10_ALWAYS_INLINE bool any_lane(const Vec<T>& mask) {
-  return (mask & Vec<T>(1)).zero_mask() != (1 << kLanes<T>)-1;
-}
 
 // One block of columns in one group: for each tap, a vector for each class.
 template <typename T, int kTaps>
@@ -105,7 +99,7 @@ void RouteArgmaxKernels<kSet, T>::forward(const RouteProblem<T>& problem, int64_
   const StoredMaps& maps = problem.maps;
   const int64_t block_size = maps.count * L, block_count = vectors_for<T>(problem.width);
   const int64_t strips = std::min<int64_t>(block_count * block_size * sizeof(T) / kStripRowBytes + 1, block_count);
-  const int64_t strip = (block_count + strips - 1) / strips, element_size = c10::elementSize(maps.dtype);
+  const int64_t strip = (block_count + strips - 1) / strips;
 
   ColumnBlocks<T> blocks;
   blocks.assign(problem.columns, problem.width);
@@ -121,8 +115,7 @@ void RouteArgmaxKernels<kSet, T>::forward(const RouteProblem<T>& problem, int64_
         const int64_t count = source.end - source.first;
         for (int64_t c = 0; c < maps.count; ++c) {
           const int64_t offset = band.index * maps.image_stride + maps.offset(c, y, source.first);
-          prefetch(static_cast<const char*>(maps.data), (offset + kClassesAhead * maps.map_stride) * element_size,
-                   maps.column_stride == 1 ? count * element_size + 63 : 0);
+          prefetch_row(maps, offset + kClassesAhead * maps.map_stride, count);
           blocks.widen(read_row(maps, offset, count, buffer.data()), first, end, target + c * L, block_size);
         }
       };

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/base/scratch.h"
+#include "cpu/base/simd/prefetch.h"
 #include "cpu/base/simd/vec.h"
 #include "cpu/masks/simd/route.h"
 
@@ -39,15 +40,28 @@ C10_NOINLINE void copy_row(const StoredMaps& maps, int64_t offset, int64_t count
   });
 }
 
+template <typename T>
+C10_ALWAYS_INLINE bool is_readable_in_place(const StoredMaps& maps, int64_t offset, int64_t count) {
+  return maps.dtype == c10::CppTypeToScalarType<T>::value && maps.column_stride == 1 && offset + count <= maps.reach;
+}
+
 // `count` pixels of a row as adjacent values with slack after them: in place if they are that already, or in `buffer`.
 template <typename T>
 C10_ALWAYS_INLINE const T* read_row(const StoredMaps& maps, int64_t offset, int64_t count, T* buffer) {
-  if (maps.dtype == c10::CppTypeToScalarType<T>::value && maps.column_stride == 1 &&
-      offset + count + kRowSlack<T> <= maps.reach) {
-    return static_cast<const T*>(maps.data) + offset;
-  }
+  if (is_readable_in_place<T>(maps, offset, count + kRowSlack<T>)) return static_cast<const T*>(maps.data) + offset;
   copy_row(maps, offset, count, buffer);
   return buffer;
+}
+
+C10_ALWAYS_INLINE void prefetch_row(const StoredMaps& maps, int64_t offset, int64_t count) {
+  constexpr int64_t kLastLine = 63;  // a row need not start where a cache line does
+  if (maps.column_stride != 1) return;
+  prefetch(static_cast<const char*>(maps.data), offset * maps.element_size, count * maps.element_size + kLastLine);
+}
+
+template <typename T>
+C10_ALWAYS_INLINE bool any_lane(const Vec<T>& mask) {
+  return (mask & Vec<T>(1)).zero_mask() != (1 << kLanes<T>)-1;
 }
 
 // Calls `body(count)` with a count of taps, from 2 to 4, as a constant.
@@ -126,14 +140,22 @@ class ColumnBlocks {
   // The map's pixels that the blocks [first, end) read.
   PixelSpan source(int64_t first, int64_t end) const { return joined(spans_[first], spans_[end - 1]); }
 
+  // The blocks that read any of the map's `pixels`.
+  PixelSpan reading(PixelSpan pixels) const {
+    int32_t first = 0, end = spans_.size();
+    while (first < end && spans_[first].end <= pixels.first) ++first;
+    while (first < end && spans_[end - 1].first >= pixels.end) --end;
+    return {first, end};
+  }
+
   // `row` starts at the first pixel of source(first, end). The blocks go to `target`, `stride` values apart.
   C10_ALWAYS_INLINE void widen(const T* row, int64_t first, int64_t end, T* target, int64_t stride) const {
     with_tap_count(taps_, [&](auto taps) {
       if constexpr (kCanPick && std::is_same_v<T, float>) {
-        if (widest_ <= L) return widen<taps(), 1>(row, first, end, target, stride);
-        if (widest_ <= 2 * L) return widen<taps(), 2>(row, first, end, target, stride);
+        if (widest_ <= L) return widen_by<taps(), 1>(row, first, end, target, stride);
+        if (widest_ <= 2 * L) return widen_by<taps(), 2>(row, first, end, target, stride);
       }
-      widen<taps(), 0>(row, first, end, target, stride);
+      widen_by<taps(), 0>(row, first, end, target, stride);
     });
   }
 
@@ -147,7 +169,7 @@ class ColumnBlocks {
   static PixelSpan joined(PixelSpan a, PixelSpan b) { return {std::min(a.first, b.first), std::max(a.end, b.end)}; }
 
   template <int kTaps, int kVectors>
-  C10_NOINLINE void widen(const T* row, int64_t first, int64_t end, T* target, int64_t stride) const {
+  C10_NOINLINE void widen_by(const T* row, int64_t first, int64_t end, T* target, int64_t stride) const {
     const int32_t origin = source(first, end).first;
     const PixelSpan* spans = spans_.data();
     const TapLanes* taps = lanes_.data() + first * kTaps;

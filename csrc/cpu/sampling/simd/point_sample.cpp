@@ -1,13 +1,17 @@
 // Bilinear samples at points, with the points in the lanes.
 //
-// A chunk of points is located once for all the channels of a task. A corner outside the map gets the offset of pixel 0
-// and a mask that clears what is read or added there, so no loop branches. For the input's gradient a task owns its
-// maps, and for the points' gradient its points, so neither needs atomics.
+// A chunk of points is located once for all the channels of a task. Nearly all have their four corners on the map, so
+// one offset says where they are, and each two adjacent corners move as one word. The few points at or beyond the edge
+// go through that loop harmlessly at offset 0, and are put right one by one.
+//
+// For the input's gradient a task owns its maps, and for the points' gradient its points, so neither needs atomics.
 #include "cpu/sampling/simd/point_sample.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "common/bilinear.h"
+#include "cpu/base/simd/prefetch.h"
 #include "cpu/base/simd/vec.h"
 
 namespace mylib::cpu {
@@ -25,65 +29,171 @@ struct Task {
         end_point(std::min(first_point + problem.task_points, problem.point_count)) {}
 };
 
+// Two adjacent floats as one word, and two such words or four floats as a short vector. They may lie at any float.
+typedef double Word __attribute__((may_alias, aligned(4)));
+typedef double TwoWords __attribute__((vector_size(16)));
+typedef float FourFloats __attribute__((vector_size(16), may_alias, aligned(4)));
+
+C10_ALWAYS_INLINE FourFloats pairs_at(const float* first, const float* second) {
+  return FourFloats(TwoWords{*reinterpret_cast<const Word*>(first), *reinterpret_cast<const Word*>(second)});
+}
+
+// left[i] and right[i] are the two floats at row + offsets[i], for `count` rounded up to a multiple of 4.
+C10_ALWAYS_INLINE void read_pairs(const float* row, const int32_t* offsets, int64_t count, float* left, float* right) {
+  for (int64_t i = 0; i < count; i += 4) {
+    const FourFloats a = pairs_at(row + offsets[i], row + offsets[i + 1]);
+    const FourFloats b = pairs_at(row + offsets[i + 2], row + offsets[i + 3]);
+    *reinterpret_cast<FourFloats*>(left + i) = FourFloats{a[0], a[2], b[0], b[2]};
+    *reinterpret_cast<FourFloats*>(right + i) = FourFloats{a[1], a[3], b[1], b[3]};
+  }
+}
+
+// Adds values[k][i] to corner k of the cell at map + offsets[i], for `count` rounded up to a multiple of 4.
+C10_ALWAYS_INLINE void add_to_cells(float* map, int64_t row_stride, const int32_t* offsets, int64_t count,
+                                    const float (&values)[4][kPointChunk]) {
+  const auto add = [&](int64_t i, FourFloats corners) {
+    float *const top = map + offsets[i], *const bottom = top + row_stride;
+    const auto sums = TwoWords(pairs_at(top, bottom) + corners);
+    *reinterpret_cast<Word*>(top) = sums[0], *reinterpret_cast<Word*>(bottom) = sums[1];
+  };
+  for (int64_t i = 0; i < count; i += 4) {
+    const auto corner = [&](int k) -> FourFloats { return *reinterpret_cast<const FourFloats*>(values[k] + i); };
+    const FourFloats a = corner(0), b = corner(1), c = corner(2), d = corner(3);
+    const FourFloats ab01{a[0], b[0], a[1], b[1]}, ab23{a[2], b[2], a[3], b[3]};
+    const FourFloats cd01{c[0], d[0], c[1], d[1]}, cd23{c[2], d[2], c[3], d[3]};
+    const auto half = [](FourFloats top, FourFloats bottom, int k) {
+      return FourFloats(TwoWords{TwoWords(top)[k], TwoWords(bottom)[k]});
+    };
+    add(i, half(ab01, cd01, 0)), add(i + 1, half(ab01, cd01, 1));
+    add(i + 2, half(ab23, cd23, 0)), add(i + 3, half(ab23, cd23, 1));
+  }
+}
+
+// Some points on maps of one size and layout, and a value for each of their corners.
 template <typename T>
-struct alignas(64) Chunk {
-  using Bits = at::vec::int_same_size_t<T>;
+class alignas(64) Chunk {
+  using Offset = at::vec::int_same_size_t<T>;
+  static constexpr int64_t L = kLanes<T>;
 
-  // Lanes beyond `count` keep valid offsets from earlier chunks, or these zeros.
-  int32_t offsets[4][kPointChunk] = {};
-  Bits inside[4][kPointChunk] = {};
-  T down[kPointChunk] = {}, right[kPointChunk] = {};
+ public:
+  Chunk(int32_t height, int32_t width, int32_t row_stride, int32_t column_stride)
+      : height_(height), width_(width), row_stride_(row_stride), column_stride_(column_stride) {}
 
-  C10_NOINLINE void locate(const T* __restrict points, int64_t count, int32_t height, int32_t width,
-                           uint32_t row_stride, uint32_t column_stride) {
-#pragma GCC ivdep
-    for (int64_t i = 0; i < count; ++i) {
-      const auto cell = bilinear::Cell<T>::at_normalized(points[2 * i + 1], points[2 * i], height, width);
-      down[i] = cell.down, right[i] = cell.right;
-      const uint32_t first = cell.top * row_stride + cell.left * column_stride;
-#pragma GCC unroll 4
-      for (int corner = 0; corner < 4; ++corner) {
-        const int32_t mask = -static_cast<int32_t>(cell.has_corner(corner, height, width));
-        offsets[corner][i] = (first + corner / 2 * row_stride + corner % 2 * column_stride) & mask;
-        inside[corner][i] = mask;
+  // Inner points get what bilinear::Cell would give them, without its care for the edges.
+  C10_NOINLINE void locate(const T* points, int64_t count) {
+    const Vec<T> height(height_), width(width_), last_row(height_ - 1), last_column(width_ - 1), half(0.5), zero(0);
+    const Vec<Offset> row_stride(row_stride_), column_stride(column_stride_);
+    int outer_lanes[kPointChunk / L];
+    for (int64_t i = 0; i < count; i += L) {
+      const int64_t left = 2 * (count - i);
+      const auto xy = at::vec::deinterleave2(load_as<T>(points + 2 * i, left),
+                                             left > L ? load_as<T>(points + 2 * i + L, left - L) : zero);
+      const Vec<T> x = xy.first * width - half, y = xy.second * height - half;
+      const Vec<T> inner = (x >= zero) & (x < last_column) & (y >= zero) & (y < last_row);
+      const Vec<T> column = (x & inner).floor(), row = (y & inner).floor();
+      (x - column).store(right_ + i), (y - row).store(down_ + i);
+      const auto whole = [](const Vec<T>& value) { return at::vec::convert_to_int_of_same_size(value); };
+      (whole(row) * row_stride + whole(column) * column_stride).store(offsets_ + i);
+      outer_lanes[i / L] = (inner & Vec<T>(1)).zero_mask();
+    }
+    count_ = count;
+    outer_.clear();
+    for (int64_t first = 0; first < count; first += L) {
+      for (unsigned lanes = outer_lanes[first / L]; lanes; lanes &= lanes - 1) {
+        const int64_t i = first + __builtin_ctz(lanes);
+        if (i >= count) break;
+        const auto cell = bilinear::Cell<T>::at_normalized(points[2 * i + 1], points[2 * i], height_, width_);
+        down_[i] = cell.down, right_[i] = cell.right;
+        outer_.push_back({i, cell.top, cell.left});
       }
     }
   }
 
-  C10_ALWAYS_INLINE Vec<T> masked(const Vec<T>& values, int corner, int64_t i) const {
-    return values & at::vec::cast<T>(Vec<Bits>::loadu(inside[corner] + i));
+  C10_ALWAYS_INLINE Vec<T> down(int64_t i) const { return Vec<T>::loadu(down_ + i); }
+  C10_ALWAYS_INLINE Vec<T> right(int64_t i) const { return Vec<T>::loadu(right_ + i); }
+
+  C10_ALWAYS_INLINE bilinear::Corners<Vec<T>> corners(int64_t i) const {
+    const auto corner = [&](int k) { return Vec<T>::loadu(values_[k] + i); };
+    return {{corner(0), corner(1), corner(2), corner(3)}};
   }
 
-  C10_ALWAYS_INLINE bilinear::Corners<Vec<T>> weights(int64_t i, const Vec<T>& scale) const {
-    return bilinear::weights(Vec<T>::loadu(down + i), Vec<T>::loadu(right + i), scale);
+  C10_ALWAYS_INLINE void set_corners(int64_t i, const bilinear::Corners<Vec<T>>& corners) {
+    for (int k = 0; k < 4; ++k) corners.at[k].store(values_[k] + i);
   }
 
+  // Sets the corners to their pixels, or to 0 outside the map.
   template <typename Stored>
-  C10_ALWAYS_INLINE bilinear::Corners<Vec<T>> read(const Stored* map, int64_t i) const {
-    bilinear::Corners<Vec<T>> corners;
-#pragma GCC unroll 4
-    for (int corner = 0; corner < 4; ++corner) {
+  C10_NOINLINE void read(const Stored* map) {
+    for (int side = 0; side < 2 && has_inner(); ++side) {
+      const Stored* row = map + side * row_stride_;
+      T *left = values_[2 * side], *right = values_[2 * side + 1];
       if constexpr (std::is_same_v<Stored, float>) {
-        corners.at[corner] = at::vec::gather<sizeof(float)>(map, Vec<int32_t>::loadu(offsets[corner] + i));
-      } else {
-        Stored lanes[kLanes<T>];
-        for (int64_t lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = map[offsets[corner][i + lane]];
-        corners.at[corner] = load_as<T>(lanes);
+        if (column_stride_ == 1) {
+          read_pairs(row, offsets_, count_, left, right);
+          continue;
+        }
       }
-      corners.at[corner] = masked(corners.at[corner], corner, i);
+      Stored found[2][kPointChunk];
+      for (int64_t i = 0; i < count_; ++i)
+        found[0][i] = row[offsets_[i]], found[1][i] = row[offsets_[i] + column_stride_];
+      convert_row<T>(left, found[0], count_), convert_row<T>(right, found[1], count_);
     }
-    return corners;
+    for_outer_corners([&](T& value, bool on_map, int64_t offset) { value = on_map ? static_cast<T>(map[offset]) : 0; });
   }
+
+  // Adds the corners to their pixels, in a map with dense rows. Corners after the last point must be 0.
+  C10_NOINLINE void add_to(T* map) {
+    for_outer_corners([&](T& value, bool on_map, int64_t offset) {
+      if (on_map) map[offset] += value;
+      value = 0;
+    });
+    if (!has_inner()) return;
+    if constexpr (std::is_same_v<T, float>) {
+      add_to_cells(map, row_stride_, offsets_, count_, values_);
+    } else {
+      for (int64_t i = 0; i < count_; ++i) {
+        for (int k = 0; k < 4; ++k) map[offsets_[i] + k / 2 * row_stride_ + k % 2] += values_[k][i];
+      }
+    }
+  }
+
+ private:
+  // A point with a corner off the map.
+  struct Outer {
+    int64_t point;
+    int32_t top, left;
+  };
+
+  // Otherwise the map may be too small to have a cell at offset 0.
+  bool has_inner() const { return static_cast<int64_t>(outer_.size()) < count_; }
+
+  template <typename Visit>
+  C10_ALWAYS_INLINE void for_outer_corners(Visit visit) {
+    for (const Outer& outer : outer_) {
+      for (int k = 0; k < 4; ++k) {
+        const int32_t y = outer.top + k / 2, x = outer.left + k % 2;
+        visit(values_[k][outer.point], bilinear::has_pixel(y, x, height_, width_),
+              y * row_stride_ + x * column_stride_);
+      }
+    }
+  }
+
+  T values_[4][kPointChunk] = {}, down_[kPointChunk], right_[kPointChunk];
+  Offset offsets_[kPointChunk];
+  std::vector<Outer> outer_;
+  int64_t count_;
+  const int32_t height_, width_;
+  const int64_t row_stride_, column_stride_;
 };
 
 // Calls `body(first_point, count)` for each chunk of a task, once `chunk` holds it.
 template <typename T, typename Body>
-C10_ALWAYS_INLINE void for_chunks(const PointProblem<T>& problem, const Task<T>& task, Chunk<T>& chunk,
-                                  int32_t row_stride, int32_t column_stride, Body body) {
+C10_ALWAYS_INLINE void for_chunks(const PointProblem<T>& problem, const Task<T>& task, Chunk<T>& chunk, Body body) {
   for (int64_t first = task.first_point; first < task.end_point; first += kPointChunk) {
     const int64_t count = std::min(kPointChunk, task.end_point - first);
-    chunk.locate(problem.points + 2 * (task.image * problem.point_count + first), count, problem.height, problem.width,
-                 row_stride, column_stride);
+    const T* points = problem.points + 2 * (task.image * problem.point_count + first);
+    chunk.locate(points, count);
+    prefetch(points, 2 * kPointChunk, 2 * kPointChunk);
     body(first, count);
   }
 }
@@ -103,17 +213,18 @@ int64_t samples_of(const PointProblem<T>& problem, int64_t image, int64_t channe
 
 template <Isa kSet, typename T>
 void PointKernels<kSet, T>::forward(const PointProblem<T>& problem, void* output, TaskQueue& tasks) {
-  Chunk<T> chunk;
+  Chunk<T> chunk(problem.height, problem.width, problem.row_stride, problem.column_stride);
   with_stored_type<T>(problem.dtype, [&](auto stored) {
     using Stored = decltype(stored);
     for (int64_t number; tasks.next(number);) {
       const Task<T> task(problem, number);
-      for_chunks(problem, task, chunk, problem.row_stride, problem.column_stride, [&](int64_t first, int64_t count) {
+      for_chunks(problem, task, chunk, [&](int64_t first, int64_t count) {
         for (int64_t c = task.first_channel; c < task.end_channel; ++c) {
-          const Stored* map = map_of<Stored>(problem, task.image, c);
+          chunk.read(map_of<Stored>(problem, task.image, c));
           Stored* samples = static_cast<Stored*>(output) + samples_of(problem, task.image, c) + first;
           for (int64_t i = 0; i < count; i += kLanes<T>) {
-            const auto corners = chunk.read(map, i), weights = chunk.weights(i, Vec<T>(1));
+            const auto corners = chunk.corners(i),
+                       weights = bilinear::weights(chunk.down(i), chunk.right(i), Vec<T>(1));
             Vec<T> sum = weights.at[0] * corners.at[0];
             for (int corner = 1; corner < 4; ++corner) sum = fmadd(weights.at[corner], corners.at[corner], sum);
             store_as(samples + i, sum, count - i);
@@ -128,26 +239,22 @@ template <Isa kSet, typename T>
 void PointKernels<kSet, T>::input_gradient(const PointProblem<T>& problem, const void* grad, T* result,
                                            TaskQueue& tasks) {
   const int64_t pixels = int64_t{problem.height} * problem.width;
-  Chunk<T> chunk;
-  alignas(64) T shares[4][kPointChunk];
+  Chunk<T> chunk(problem.height, problem.width, problem.width, 1);
   for (int64_t number; tasks.next(number);) {
     const Task<T> task(problem, number);
     T* const maps = result + task.image * problem.channels * pixels;
     std::fill(maps + task.first_channel * pixels, maps + task.end_channel * pixels, T(0));
-    for_chunks(problem, task, chunk, problem.width, 1, [&](int64_t first, int64_t count) {
+    for_chunks(problem, task, chunk, [&](int64_t first, int64_t count) {
       for (int64_t c = task.first_channel; c < task.end_channel; ++c) {
         with_stored_type<T>(problem.dtype, [&](auto stored) {
           const auto* upstream =
               static_cast<const decltype(stored)*>(grad) + samples_of(problem, task.image, c) + first;
           for (int64_t i = 0; i < count; i += kLanes<T>) {
-            const auto weights = chunk.weights(i, load_as<T>(upstream + i, count - i));
-            for (int k = 0; k < 4; ++k) chunk.masked(weights.at[k], k, i).store(shares[k] + i);
+            chunk.set_corners(i, bilinear::weights(chunk.down(i), chunk.right(i), load_as<T>(upstream + i, count - i)));
           }
+          prefetch(upstream, c + 1 < task.end_channel ? problem.point_count : kPointChunk, count);
         });
-        T* const map = maps + c * pixels;
-        for (int64_t i = 0; i < count; ++i) {
-          for (int corner = 0; corner < 4; ++corner) map[chunk.offsets[corner][i]] += shares[corner][i];
-        }
+        chunk.add_to(maps + c * pixels);
       }
     });
   }
@@ -156,20 +263,19 @@ void PointKernels<kSet, T>::input_gradient(const PointProblem<T>& problem, const
 template <Isa kSet, typename T>
 void PointKernels<kSet, T>::points_gradient(const PointProblem<T>& problem, const void* grad, T* result,
                                             TaskQueue& tasks) {
-  Chunk<T> chunk;
+  Chunk<T> chunk(problem.height, problem.width, problem.row_stride, problem.column_stride);
   for (int64_t number; tasks.next(number);) {
     const Task<T> task(problem, number);
-    for_chunks(problem, task, chunk, problem.row_stride, problem.column_stride, [&](int64_t first, int64_t count) {
+    for_chunks(problem, task, chunk, [&](int64_t first, int64_t count) {
       alignas(64) T along_x[kPointChunk] = {}, along_y[kPointChunk] = {};
       with_stored_type<T>(problem.dtype, [&](auto stored) {
         using Stored = decltype(stored);
         for (int64_t c = 0; c < problem.channels; ++c) {
-          const Stored* map = map_of<Stored>(problem, task.image, c);
+          chunk.read(map_of<Stored>(problem, task.image, c));
           const Stored* upstream = static_cast<const Stored*>(grad) + samples_of(problem, task.image, c) + first;
           for (int64_t i = 0; i < count; i += kLanes<T>) {
             const Vec<T> scale = load_as<T>(upstream + i, count - i);
-            const auto sample = bilinear::interpolate_by_steps(chunk.read(map, i), Vec<T>::loadu(chunk.down + i),
-                                                               Vec<T>::loadu(chunk.right + i));
+            const auto sample = bilinear::interpolate_by_steps(chunk.corners(i), chunk.down(i), chunk.right(i));
             fmadd(scale, sample.slope_x, Vec<T>::loadu(along_x + i)).store(along_x + i);
             fmadd(scale, sample.slope_y, Vec<T>::loadu(along_y + i)).store(along_y + i);
           }
