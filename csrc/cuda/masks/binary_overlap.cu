@@ -7,20 +7,12 @@
 
 #include "cuda/base/collective.cuh"
 #include "cuda/base/launch.cuh"
+#include "cuda/base/warp_tasks.cuh"
 
 namespace mylib::cuda {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
-
-// A grid for `tasks` that a warp takes one at a time with warp_stride().
-Grid grid_for_warps(Stream stream, int64_t tasks) {
-  return grid_for_blocks(stream, ceil_div<int64_t>(tasks, kWarps), kThreads);
-}
-
-__device__ Stride<int64_t> warp_stride(int64_t count) {
-  return {int64_t{blockIdx.x} * kWarps + warp_index(), count, int64_t{gridDim.x} * kWarps};
-}
+constexpr int kThreads = 256;
 
 struct Greater {
   __device__ int64_t operator()(int64_t a, int64_t b) const { return a < b ? b : a; }
