@@ -8,7 +8,7 @@ export PYTHONPATH := $(CURDIR)
 # Two pips must not write to one environment at once. The compilers run in parallel all the same.
 .NOTPARALLEL:
 
-.PHONY: build env demo-env bench-env test test-install lint format clean
+.PHONY: build env demo-env bench-env test lint format clean
 build: env
 	$(PYTHON) -m buildtools
 
@@ -29,9 +29,6 @@ bench-env: build $(INSTALLED)-bench $(INSTALLED)-bench-no-deps
 
 test: build
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
-
-test-install: env
-	$(PYTHON) test/check_install.py $(ARGS)
 
 lint: env
 	$(PYTHON) -m ruff check .

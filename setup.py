@@ -1,28 +1,53 @@
 """Hands the native build to buildtools/. The project's metadata is in pyproject.toml."""
 
+import os
+import shutil
 import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from buildtools.library import build_library
-from buildtools.torch_install import find_torch
+from buildtools.library import build_library, copy_headers
+from buildtools.sources import copy_sources
+from buildtools.wheel import PREBUILT_VARIABLE
+
+
+class BuildAfresh(build):
+    """setuptools would pack whatever an earlier build left in its folder."""
+
+    def run(self) -> None:
+        if Path(self.build_lib).resolve() != Path.cwd():
+            shutil.rmtree(Path(self.build_lib, "mylib"), ignore_errors=True)
+        super().run()
 
 
 class BuildLibrary(build_ext):
     def run(self) -> None:
-        root = Path(__file__).parent if self.inplace or self.editable_mode else Path(self.build_lib)
-        build_library(root.resolve() / "mylib")
+        if self.inplace or self.editable_mode:
+            build_library()
+            return
+        package = Path(self.build_lib).resolve() / "mylib"
+        if prebuilt := os.environ.get(PREBUILT_VARIABLE):
+            shutil.copytree(prebuilt, package / "lib")
+            copy_headers(package)
+        else:
+            build_library(package)
+        copy_sources(package)
+
+
+class WheelForAnyPython(bdist_wheel):
+    """The library does not link against Python."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
 
 
 setup(
     ext_modules=[Extension("mylib.libmylib", sources=[])],
-    cmdclass={"build_ext": BuildLibrary},
-    # Only an environment with no torch needs one for the build: the newest, which pip then installs too.
-    setup_requires=[] if find_torch() else ["torch>=2.9"],
-    # The library does not link against Python, so one wheel serves every version of it.
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    cmdclass={"build": BuildAfresh, "build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython},
 )

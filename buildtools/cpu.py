@@ -10,17 +10,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from buildtools.compiler import is_clang, openmp_flags
 from buildtools.graph import ROOT, Graph, relative, write_if_changed
 from buildtools.torch_install import TorchInstall
 
 CSRC = ROOT / "csrc"
 PUBLIC_HEADERS = CSRC / "include/mylib"
 PORTABLE_HEADER, SIMD_HEADER = CSRC / "precompiled/portable.h", CSRC / "precompiled/simd.h"
+BESIDE_THE_PACKAGE = "@loader_path/.." if sys.platform == "darwin" else "$ORIGIN/.."
 
-_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mno-avx256-split-unaligned-load"]
-_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-w"]  # GCC 12 warns in its own intrinsics
-# Oldest first. The linker keeps the first copy of an inline function, which must be one that every caller can run.
-_X86_SETS = {"DEFAULT": ["-O2", "-Wno-psabi"], "AVX2": _AVX2, "AVX512": _AVX512}
+_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"]
+_GCC_TUNING = ["-mno-avx256-split-unaligned-load"]
+_AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-w"]  # GCC 12 warns in its own intrinsics
+# clang would instantiate the precompiled templates in each source again, and warn of each loop that it leaves scalar.
+_FOR_CLANG = ["-fpch-instantiate-templates", "-Wno-pass-failed"]
 _SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
 
 # A source that does not compile against this torch's internals can leave out the feature that needs them.
@@ -32,7 +35,7 @@ class Toolchain:
     torch: TorchInstall
     sanitize: bool = False
     machine: str = platform.machine()
-    compiler: str = os.environ.get("CXX", "c++")
+    compiler: str = os.environ.get("CXX") or "c++"
 
     @property
     def standard(self) -> str:
@@ -40,7 +43,11 @@ class Toolchain:
 
     @property
     def instruction_sets(self) -> dict[str, list[str]]:
-        return _X86_SETS if self.machine in ("x86_64", "AMD64") else {"DEFAULT": ["-Wno-psabi"]}
+        """Oldest first. The linker keeps the first copy of an inline function, which must suit every caller."""
+        if self.machine not in ("x86_64", "AMD64"):
+            return {"DEFAULT": ["-Wno-psabi"]}
+        avx2 = _AVX2 if is_clang(self.compiler) else [*_AVX2, *_GCC_TUNING]
+        return {"DEFAULT": ["-O2", "-Wno-psabi"], "AVX2": avx2, "AVX512": [*avx2, *_AVX512]}
 
     @property
     def includes(self) -> list[str]:
@@ -55,8 +62,7 @@ class Toolchain:
 
     @property
     def _shared_flags(self) -> list[str]:
-        openmp = ["-Xpreprocessor", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
-        return [*openmp, *([*_SANITIZERS, "-g1"] if self.sanitize else [])]
+        return [*openmp_flags(self.compiler), *([*_SANITIZERS, "-g1"] if self.sanitize else [])]
 
     def compile_command(self, flags: Sequence[str]) -> list[str]:
         return [
@@ -66,6 +72,7 @@ class Toolchain:
             *["-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-Wall", "-Wno-unknown-pragmas"],
             # Geometry must round alike on every instruction set, so kernels ask for each fused multiply-add.
             *["-ffp-contract=off", "-fno-math-errno", "-DNDEBUG"],
+            *(_FOR_CLANG if is_clang(self.compiler) else []),
             f"-ffile-prefix-map={self.torch.root}=torch",
             *self.includes,
             *self._shared_flags,
@@ -74,11 +81,14 @@ class Toolchain:
             *shlex.split(os.environ.get("CXXFLAGS", "")),
         ]
 
-    def link_command(self, library: Path, objects: Sequence[Path], flags: Sequence[str] = ()) -> list[str]:
-        if sys.platform == "darwin":
-            naming = [f"-Wl,-install_name,@rpath/{library.name}", "-Wl,-rpath,@loader_path/../torch/lib", "-lomp"]
-        else:
-            naming = [f"-Wl,-soname,{library.name}", "-Wl,-rpath,$ORIGIN/../torch/lib"]
+    def link_command(
+        self, library: Path, objects: Sequence[Path], flags: Sequence[str] = (), site_packages: str = BESIDE_THE_PACKAGE
+    ) -> list[str]:
+        """`site_packages` is where the library will look for torch."""
+        naming = [
+            f"-Wl,-install_name,@rpath/{library.name}" if sys.platform == "darwin" else f"-Wl,-soname,{library.name}",
+            f"-Wl,-rpath,{site_packages}/torch/lib",
+        ]
         return [
             *shlex.split(self.compiler),
             *["-shared", "-o", relative(library), *map(relative, objects)],
@@ -138,8 +148,13 @@ def add_stamp_object(graph: Graph, toolchain: Toolchain) -> Path:
     return graph.add(target, [stamp], toolchain.compile_command(["-c", relative(stamp), "-o", relative(target)]))
 
 
+def add_portable_objects(graph: Graph, toolchain: Toolchain) -> list[Path]:
+    """The part that faces torch, and so serves one release of it."""
+    sources = sorted({*CSRC.rglob("*.cpp")} - {*simd_sources(), *CSRC.glob("cuda/**/*.cpp")})
+    objects = add_objects(graph, toolchain, "portable", sources, ["-O2"], PORTABLE_HEADER)
+    return [*objects, add_stamp_object(graph, toolchain)]
+
+
 def add_cpu_objects(graph: Graph, toolchain: Toolchain) -> list[Path]:
     """Every object of a CPU-only library, in the order in which they must be linked."""
-    sources = sorted({*CSRC.rglob("*.cpp")} - {*simd_sources(), *CSRC.glob("cuda/**/*.cpp")})
-    portable = add_objects(graph, toolchain, "portable", sources, ["-O2"], PORTABLE_HEADER)
-    return [*portable, add_stamp_object(graph, toolchain), *add_simd_objects(graph, toolchain)]
+    return [*add_portable_objects(graph, toolchain), *add_simd_objects(graph, toolchain)]

@@ -24,22 +24,37 @@ class TorchInstall:
         major, minor = self.version.split(".")[:2]
         return int(major), int(minor)
 
+    @property
+    def public_version(self) -> str:
+        """Without the name of the build, such as "+cpu"."""
+        return self.version.partition("+")[0]
+
+    @property
+    def cuda_major(self) -> int | None:
+        return int(self.cuda_version.partition(".")[0]) if self.cuda_version else None
+
+
+def outside_isolation() -> dict[str, str]:
+    """Variables under which this interpreter sees its environment's packages, which pip hides from a build."""
+    return {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
+
 
 def _origin_outside_isolation() -> str:
-    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
     code = "import importlib.util as util; print(util.find_spec('torch').origin or '')"
-    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True).stdout.strip()
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, env=outside_isolation(), capture_output=True, text=True).stdout.strip()
+
+
+def torch_in(root: Path) -> TorchInstall:
+    facts = runpy.run_path(str(root / "version.py"))
+    return TorchInstall(root, facts["__version__"], facts["cuda"])
 
 
 def find_torch() -> TorchInstall | None:
     """The torch of the running interpreter's environment, even where pip's build isolation hides it."""
     spec = find_spec("torch")
     origin = spec.origin if spec else _origin_outside_isolation()
-    if not origin:
-        return None
-    root = Path(origin).parent
-    facts = runpy.run_path(str(root / "version.py"))
-    return TorchInstall(root, facts["__version__"], facts["cuda"])
+    return torch_in(Path(origin).parent) if origin else None
 
 
 def require_torch() -> TorchInstall:

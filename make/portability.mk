@@ -1,5 +1,5 @@
-# Other CPUs, from an x86-64 machine. These need Debian's qemu-user and g++-aarch64-linux-gnu.
-.PHONY: test-portability test-no-avx test-avx2 test-avx512 test-neon
+# Other CPUs and compilers, from an x86-64 machine. These need Debian's qemu-user, g++-aarch64-linux-gnu and clang.
+.PHONY: test-portability test-no-avx test-avx2 test-avx512 test-neon test-aarch64 test-clang
 SMOKE = -E PYTHONPATH=$(CURDIR):$(CURDIR)/test -U ATEN_CPU_CAPABILITY $(PYTHON) test/portability/smoke.py --instruction-set
 
 test-portability: test-no-avx test-avx2 test-neon
@@ -21,3 +21,9 @@ test-avx512: build
 
 test-neon: env
 	$(PYTHON) test/portability/neon.py
+
+test-aarch64: env
+	$(PYTHON) test/portability/aarch64.py test/portability/smoke.py --instruction-set NEON $(ARGS)
+
+test-clang: build
+	$(PYTHON) test/portability/with_clang.py -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)

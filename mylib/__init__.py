@@ -1,7 +1,14 @@
 """Fast vision operators for PyTorch."""
 
 import importlib
+import sys
 from types import ModuleType
+
+from mylib import _build
+
+if _build.is_the_command():  # it must run where the imports below fail
+    _build.main(sys.argv[2:])
+    sys.exit()
 
 from mylib import _cuda, compat, onnx, ops
 from mylib._library import cmake_prefix_path, instruction_set

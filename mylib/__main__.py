@@ -1,4 +1,7 @@
-"""`python -m mylib` prints what a bug report needs. `python -m mylib run` runs a program under `accelerate`."""
+"""`python -m mylib` prints what a bug report needs. `python -m mylib run` runs a program under `accelerate`.
+
+`python -m mylib build` never gets here: it must work without the library, so `__init__.py` starts it.
+"""
 
 from __future__ import annotations
 

@@ -15,8 +15,8 @@ _KEYS_THAT_SERVE_CUDA = ("CUDA", "CompositeExplicitAutograd")  # a kernel, or a 
 
 def _refuse(name: str, /, *args: object, **kwargs: object) -> NoReturn:
     raise NotImplementedError(
-        f"{name} got a CUDA tensor, but this mylib was built without CUDA. Put nvcc from CUDA {torch.version.cuda} "
-        f"on PATH (or set CUDA_HOME), set FORCE_CUDA=1, and run {rebuild_command()}."
+        f"{name} got a CUDA tensor, but this mylib was built without CUDA. Set FORCE_CUDA=1, and run "
+        f"{rebuild_command()}. Before CUDA 13, that needs nvcc on PATH; this torch has CUDA {torch.version.cuda}."
     )
 
 

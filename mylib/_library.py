@@ -6,25 +6,22 @@ import json
 import mmap
 import os
 import re
-import sys
 from pathlib import Path
 
 import torch
 
-_PACKAGE = Path(__file__).resolve().parent
-_DEFAULT = _PACKAGE / ("libmylib.dylib" if sys.platform == "darwin" else "libmylib.so")
+from mylib import _places
 
-library_path = Path(os.environ.get("MYLIB_LIBRARY", _DEFAULT))
-cmake_prefix_path = str(_PACKAGE / "share" / "cmake")
+_folder = _places.library_folder()
+library_path = Path(os.environ.get("MYLIB_LIBRARY") or _folder / _places.LIBRARY_NAME)
+# A library in the cache has a config of its own. The package's chooses among those of the wheel.
+cmake_prefix_path = str((_folder if (_folder / "share").is_dir() else _places.PACKAGE) / "share" / "cmake")
 
 
 def rebuild_command() -> str:
-    if (_PACKAGE.parent / "buildtools").is_dir():
-        return f"`python -m buildtools` in {_PACKAGE.parent}"
-    return (
-        "`pip install --force-reinstall --no-deps --no-cache-dir <mylib's source folder, sdist or git URL>` "
-        "(uv also needs --no-build-isolation)"
-    )
+    if _places.is_checkout():
+        return f"`python -m buildtools` in {_places.PACKAGE.parent}"
+    return "`python -m mylib build --force`" if _folder == _places.cache_folder() else "`python -m mylib build`"
 
 
 def _torch_built_for() -> str:
@@ -39,14 +36,21 @@ def _torch_built_for() -> str:
     )
 
 
+def _suits_this_torch(built_for: str, cuda: str | None) -> bool:
+    cuda_major = re.match(r"\d+", cuda or "")
+    same_cuda = not cuda_major or cuda_major[0] == _places.TORCH_CUDA_MAJOR
+    return same_cuda and built_for.partition("+")[0] == _places.TORCH_RELEASE
+
+
 def _load() -> dict[str, str | None]:
     record = library_path.with_name("_build_info.json")
     if not (library_path.is_file() and record.is_file()):
-        raise ImportError(f"mylib is not built: there is no finished {library_path}. Run {rebuild_command()}.")
+        cause = f"mylib is not built: there is no finished {library_path}"
+        if (releases := _places.prebuilt_releases()) and library_path.parent == _places.PACKAGE:
+            cause = f"mylib came built for torch {', '.join(releases)}, but this is torch {torch.__version__}"
+        raise ImportError(f"{cause}. Run {rebuild_command()}.")
     info = json.loads(record.read_text()) | {"torch": _torch_built_for()}
-    # The CPU and CUDA builds of one torch release share their C++ interface, as far as a CPU-only mylib uses it.
-    built, running = (v if info["cuda"] else v.partition("+")[0] for v in (info["torch"], str(torch.__version__)))
-    if built != running:
+    if not _suits_this_torch(info["torch"], info["cuda"]):
         raise ImportError(
             f"mylib was built for torch {info['torch']}, but this is torch {torch.__version__}. "
             f"Run {rebuild_command()}."

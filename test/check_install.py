@@ -1,11 +1,17 @@
-"""Installs the last commit in new environments outside the checkout, and runs the README's first example in each.
+"""Installs mylib by each route in a new environment outside the checkout, and runs the README's first example there.
 
-The environments borrow this one's torch. Each route compiles the library, so this is `make test-install` and not CI.
+wheel    the one in dist/, with no compiler on the PATH, on each of its torch releases in turn; and the C++ example
+rebuild  that wheel on a torch that it does not know, and `python -m mylib build` from several processes at once
+sdist    of the last commit
+git      the last commit's URL
+
+The environments borrow this one's torch where they can. Three routes compile, so this is not part of CI.
 """
 
 import argparse
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,61 +19,133 @@ import venv
 import zipfile
 from pathlib import Path
 
-import torch
+from buildtools.torch_install import require_torch
 
 ROOT = Path(__file__).resolve().parent.parent
-ROUTES = ("wheel", "sdist", "git")
+TORCH = require_torch()
+EXAMPLE = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
+MOST_WHEEL_BYTES = 100e6
 
 
-def run(*command, cwd):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    subprocess.run(command, cwd=cwd, env=environment, check=True)
+class Environment:
+    def __init__(self, folder: Path):
+        self.folder, self.python = folder, folder / "environment/bin/python"
+        self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        self.variables["XDG_CACHE_HOME"] = str(folder / "cache")
+        venv.create(folder / "environment", symlinks=True)
+        (self.site_packages,) = folder.glob("environment/lib/python*/site-packages")
+        (self.site_packages / "borrowed.pth").write_text(f"{TORCH.root.parent}\n")  # pip too
+
+    def start(self, *command, **variables):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, cwd=self.folder, env=self.variables | variables, **pipes)
+
+    def run(self, *command, status=0, **variables) -> str:
+        return output_of(self.start(*command, **variables), status)
+
+    def pip(self, *arguments):
+        self.run(self.python, "-m", "pip", *arguments)
+
+    def use_torch(self, release: str):
+        """Puts that release beside mylib, in place of the one that is there."""
+        for name in ("torch", "nvidia"):
+            if (self.site_packages / name).is_symlink():
+                (self.site_packages / name).unlink()
+        if release != TORCH.public_version:
+            self.pip("install", "--no-compile", f"torch=={release}")
+            return
+        for name in ("torch", "nvidia"):
+            shutil.rmtree(self.site_packages / name, ignore_errors=True)
+            (self.site_packages / name).symlink_to(TORCH.root.parent / name)
+
+    def run_example(self) -> Path:
+        """With nothing on the PATH. Gives the library that was loaded."""
+        program = f"{EXAMPLE}\nimport mylib._library\nprint(mylib._library.library_path)"
+        library = Path(self.run(self.python, "-c", program, PATH=str(self.python.parent)).splitlines()[-1])
+        assert self.folder in library.parents, library
+        return library
+
+    def run_cpp_example(self, library: Path):
+        prefix = self.run(self.python, "-c", "import mylib; print(mylib.cmake_prefix_path)").splitlines()[-1]
+        shutil.rmtree(self.folder / "cpp", ignore_errors=True)
+        self.run("cmake", "-S", ROOT / "examples/cpp", "-B", "cpp", f"-DCMAKE_PREFIX_PATH={prefix}")
+        self.run("cmake", "--build", "cpp", "--target", "call_operators")
+        assert self.run(self.folder / "cpp/call_operators").startswith("kept [1, 2]\n")
+        assert str(library) in self.run("ldd", "cpp/call_operators")
 
 
-def new_environment(folder):
-    venv.create(folder, with_pip=True)
-    (site_packages,) = folder.glob("lib/python*/site-packages")
-    (site_packages / "torch.pth").write_text(f"{Path(torch.__file__).parent.parent}\n")
-    return folder / "bin/python"
+def output_of(process, status=0) -> str:
+    output = process.communicate()[0]
+    assert process.returncode == status, f"{process.args} ended with {process.returncode}:\n{output}"
+    return output
 
 
-def check_wheel(path, *local_paths):
+def newest_wheel() -> Path:
+    wheels = sorted(ROOT.glob("dist/mylib-*-py3-none-manylinux*.whl"), key=lambda path: path.stat().st_mtime)
+    return wheels[-1] if wheels else sys.exit("dist/ has no wheel: run `make wheel`")
+
+
+def releases_in(path: Path) -> list[str]:
+    """Oldest first. Checks the wheel's contents on the way."""
+    assert path.stat().st_size < MOST_WHEEL_BYTES
     with zipfile.ZipFile(path) as wheel:
         names = wheel.namelist()
-        assert {"mylib/py.typed", "mylib/include/mylib/nms.h", "mylib/share/cmake/mylib/mylibConfig.cmake"} <= set(
-            names
-        )
+        assert {"mylib/py.typed", "mylib/include/mylib/nms.h"} <= set(names)
         for name in names:
-            assert not any(str(local).encode() in wheel.read(name) for local in local_paths), f"a local path in {name}"
+            content = wheel.read(name)
+            assert not any(bytes(local) in content for local in (ROOT, TORCH.root)), f"a local path in {name}"
+    releases = set(re.findall(r"mylib/lib/torch-([\d.]+)/", "\n".join(names)))
+    return sorted(releases, key=lambda release: [int(part) for part in release.split(".")])
 
 
-def source_for(route, python, folder):
-    if route == "git":
-        return (
-            f"git+{ROOT.as_uri()}@" + subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
-        )
-    run("git", "clone", "--quiet", ROOT, "clone", cwd=folder)
-    if route == "sdist":
-        run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--quiet", "-o", "dist", "clone", cwd=folder)
-    else:
-        run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", "dist", "./clone", cwd=folder)
-    (archive,) = (folder / "dist").iterdir()
-    if route == "wheel":
-        check_wheel(archive, folder, ROOT, Path(torch.__file__).parent)
-    return archive
+def check_wheel(environment: Environment):
+    wheel = newest_wheel()
+    for position, release in enumerate(releases_in(wheel)):
+        environment.use_torch(release)
+        if position == 0:
+            environment.run(environment.python, "-m", "pip", "install", wheel, PATH=str(environment.python.parent))
+        library = environment.run_example()
+        assert library.parent == max(environment.site_packages.glob(f"mylib/lib/torch-{release}*")), library
+        environment.run_cpp_example(library)
+        print(f"  torch {release}: {library.parent.name}", flush=True)
+
+
+def check_rebuild(environment: Environment):
+    environment.pip("install", newest_wheel())
+    for folder in environment.site_packages.glob(f"mylib/lib/torch-{TORCH.public_version}*"):
+        shutil.rmtree(folder)
+    assert "Run `python -m mylib build`." in environment.run(environment.python, "-c", "import mylib", status=1)
+    builders = [environment.start(environment.python, "-m", "mylib", "build") for _ in range(2)]
+    assert sum("Compiling mylib: 0 of" in output_of(builder) for builder in builders) == 1
+    library = environment.run_example()
+    assert environment.folder / "cache" in library.parents
+    environment.run_cpp_example(library)
+
+
+def check_sdist(environment: Environment):
+    environment.run("git", "clone", "--quiet", ROOT, "clone")
+    log = environment.run(sys.executable, "-m", "build", "--sdist", "--outdir", "dist", "clone")
+    assert re.findall(r"(?m)^  - ([a-z]+)", log) == ["setuptools"], f"an sdist needs only setuptools:\n{log}"
+    environment.pip("install", *environment.folder.glob("dist/*.tar.gz"))
+    environment.run_example()
+
+
+def check_git(environment: Environment):
+    commit = environment.run("git", "-C", ROOT, "rev-parse", "HEAD").strip()
+    environment.pip("install", f"git+{ROOT.as_uri()}@{commit}")
+    environment.run_example()
+
+
+ROUTES = {"wheel": check_wheel, "rebuild": check_rebuild, "sdist": check_sdist, "git": check_git}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--route", action="append", choices=ROUTES)
-    example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
     for route in parser.parse_args().route or ROUTES:
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            python = new_environment(folder / "environment")
-            run(python, "-m", "pip", "install", "--quiet", source_for(route, python, folder), cwd=folder)
-            run(python, "-c", f"{example}\nimport mylib\nassert mylib.__file__.startswith({name!r})", cwd=folder)
-            print(f"{route}: installed, and ran the README's first example", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            ROUTES[route](Environment(Path(folder).resolve()))
+        print(f"{route}: installed, and ran the README's first example", flush=True)
 
 
 if __name__ == "__main__":

@@ -43,3 +43,18 @@ def test_the_autograd_node_compiles_without_compiled_autograd(tmp_path):
     graph.run()
     symbols = subprocess.run(["nm", "-C", target], capture_output=True, text=True, check=True).stdout
     assert "OperatorNode::apply(" in symbols and "OperatorNode::apply_with_saved" not in symbols
+
+
+@pytest.mark.parametrize(("refused", "expected"), [("-fopenmp", ["-fopenmp-simd"]), ("-fopenmp*", [])])
+def test_a_compiler_without_openmp_is_not_asked_for_it(tmp_path, refused, expected):
+    compiler = tmp_path / "c++"
+    compiler.write_text(f'#!/bin/sh\nfor word; do case $word in {refused}) exit 1;; esac; done\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
+    toolchain = cpu.Toolchain(require_torch(), compiler=str(compiler))
+    for command in (toolchain.compile_command([]), toolchain.link_command(tmp_path / "library.so", [])):
+        assert [word for word in command if word.startswith("-fopenmp")] == expected
+
+
+def test_a_missing_compiler_is_named():
+    with pytest.raises(SystemExit, match=r"cannot run 'no-such-compiler': install g\+\+ or clang"):
+        cpu.Toolchain(require_torch(), compiler="no-such-compiler").compile_command([])

@@ -1,34 +1,49 @@
 """When CUDA is compiled, for which GPUs, and what a build without it says."""
 
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from records import all_records
 
-from buildtools import cuda
+from buildtools import architectures, backend, toolkit
 from buildtools.torch_install import TorchInstall
 from mylib import _library
 
 CUDA_TORCH = TorchInstall(Path(), "2.11.0+cu130", "13.0")
 
 
+def write_nvcc(home, major):
+    nvcc = home / "bin/nvcc"
+    nvcc.parent.mkdir(parents=True)
+    plan = f'"-I/kit/include" "-L/kit/lib64" -D__CUDACC_VER_MAJOR__={major} -D__CUDACC_VER_MINOR__=1'
+    nvcc.write_text(f"#!/bin/sh\necho '{plan}' >&2\necho sm_75 sm_80 sm_86 sm_90 sm_100 sm_103 sm_120\n")
+    nvcc.chmod(0o755)
+
+
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """Sets up the GPUs, the nvcc and the variables that a build finds."""
+    """Sets up the GPUs, the nvcc and the variables that a build finds. Gives the list of what it downloads."""
+    downloads = []
+
+    def download(folder, requirement):
+        downloads.append(requirement)
+        write_nvcc(tmp_path / "wheels/nvidia/cu13", 13)
+        return tmp_path / "wheels"
 
     def set_up(gpus=(), nvcc_major=13, **variables):
-        monkeypatch.setattr(cuda, "visible_gpus", lambda: list(gpus))
-        for name in ("FORCE_CUDA", "TORCH_CUDA_ARCH_LIST"):
+        monkeypatch.setattr(architectures, "visible_gpus", lambda: list(gpus))
+        monkeypatch.setattr(toolkit, "USUAL_HOME", str(tmp_path))
+        monkeypatch.setattr(toolkit, "install_into", download)
+        monkeypatch.setattr(sys, "path", [place for place in sys.path if not Path(place, "nvidia/cu13/bin").exists()])
+        for name in ("FORCE_CUDA", "TORCH_CUDA_ARCH_LIST", "CUDA_PATH"):
             monkeypatch.delenv(name, raising=False)
-        for name, value in {"CUDA_HOME": str(tmp_path), **variables}.items():
+        for name, value in {"CUDA_HOME": str(tmp_path), "PATH": str(tmp_path), **variables}.items():
             monkeypatch.setenv(name, value)
         if nvcc_major:
-            nvcc = tmp_path / "bin/nvcc"
-            nvcc.parent.mkdir()
-            plan = f'"-I/kit/include" "-L/kit/lib" -D__CUDACC_VER_MAJOR__={nvcc_major} -D__CUDACC_VER_MINOR__=1'
-            nvcc.write_text(f"#!/bin/sh\necho '{plan}' >&2\n")
-            nvcc.chmod(0o755)
+            write_nvcc(tmp_path, nvcc_major)
+        return downloads
 
     return set_up
 
@@ -42,7 +57,13 @@ def codes(flags):
     [
         ({}, None),
         ({"gpus": ["9.0"], "FORCE_CUDA": "0"}, None),
-        ({"gpus": ["9.0", "8.6", "9.0"]}, ["sm_86", "sm_90"]),
+        ({"gpus": ["9.0", "8.6", "9.0"]}, ["sm_86", "compute_90", "sm_90"]),
+        ({"gpus": ["8.6"], "TORCH_CUDA_ARCH_LIST": "native"}, ["compute_86", "sm_86"]),
+        ({"gpus": ["6.1", "8.0", "7.0"]}, ["compute_80", "sm_80"]),
+        ({"gpus": ["7.0"]}, None),
+        ({"gpus": ["10.7", "9.0"]}, ["compute_103", "sm_103", "sm_90"]),
+        ({"gpus": ["13.0", "14.0"]}, ["compute_120"]),
+        ({"FORCE_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "Pascal Volta,Ampere+Tegra+PTX"}, ["compute_86", "sm_86"]),
         ({"gpus": ["9.0"], "TORCH_CUDA_ARCH_LIST": "8.0 9.0a"}, ["sm_80", "sm_90a"]),
         ({"FORCE_CUDA": "1"}, ["sm_75", "sm_80", "compute_90", "sm_90"]),
         ({"FORCE_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "Hopper;12.0"}, ["sm_120", "compute_90", "sm_90"]),
@@ -50,8 +71,19 @@ def codes(flags):
 )
 def test_chooses_architectures(machine, setting, expected):
     machine(**setting)
-    toolkit = cuda.choose_toolkit(CUDA_TORCH)
-    assert (toolkit and codes(toolkit.architectures)) == expected
+    chosen = toolkit.choose_toolkit(CUDA_TORCH)
+    assert (chosen and codes(chosen.architectures)) == expected
+
+
+@pytest.mark.parametrize(("nvcc_major", "needs_wheels"), [(None, True), (12, True), (13, False)])
+def test_takes_nvcc_from_wheels_if_the_machine_has_none_that_suits(machine, monkeypatch, nvcc_major, needs_wheels):
+    downloads = machine(gpus=["9.0"], nvcc_major=nvcc_major, CUDA_HOME="")
+    monkeypatch.setattr(backend, "find_torch", lambda: CUDA_TORCH)
+    wheels = ["cuda-toolkit[nvcc,cccl,cudart]==13.0.*"] * needs_wheels
+    assert backend.get_requires_for_build_wheel() == ["ninja", *wheels]
+    chosen = toolkit.choose_toolkit(CUDA_TORCH)
+    assert downloads == wheels and ("wheels/nvidia" in chosen.nvcc) == needs_wheels
+    assert {"-L/kit/lib", "-l:libcudart.so.13"} <= set(chosen.link_flags("site-packages"))
 
 
 @pytest.mark.parametrize(
@@ -64,16 +96,16 @@ def test_chooses_architectures(machine, setting, expected):
 )
 def test_says_why_cuda_is_left_out(machine, monkeypatch, capsys, torch_install, nvcc_major, reason):
     machine(gpus=["9.0"], nvcc_major=nvcc_major)
-    assert cuda.choose_toolkit(torch_install) is None
+    assert toolkit.choose_toolkit(torch_install) is None
     assert reason in capsys.readouterr().err
     monkeypatch.setenv("FORCE_CUDA", "1")
     with pytest.raises(SystemExit, match=reason):
-        cuda.choose_toolkit(torch_install)
+        toolkit.choose_toolkit(torch_install)
 
 
 def test_refuses_an_unknown_architecture():
     with pytest.raises(SystemExit, match="TORCH_CUDA_ARCH_LIST holds 'sm_90'"):
-        cuda.architecture_flags("8.0;sm_90")
+        architectures.architecture_flags("8.0;sm_90", {80, 90})
 
 
 @pytest.mark.skipif(

@@ -4,7 +4,6 @@ Runs Python on a library whose AVX-512 kernels are compiled for AVX2, with their
 AVX-512. The other objects are those of `python -m buildtools`, and are never sanitized. Needs GCC.
 """
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -12,8 +11,8 @@ from pathlib import Path
 from support.sanitized import sanitizer_environment
 
 from buildtools.cpu import Toolchain, add_cpu_objects, add_objects, simd_sources
-from buildtools.graph import ROOT, Graph, write_if_changed
-from buildtools.library import LIBRARY_NAME
+from buildtools.graph import ROOT, Graph
+from buildtools.library import LIBRARY_NAME, write_record
 from buildtools.torch_install import require_torch
 
 HERE = Path(__file__).resolve().parent
@@ -33,8 +32,7 @@ def build(sanitize: bool) -> Path:
     # The library must call its own get_cpu_capability, though torch's is loaded first.
     graph.add(library, objects, toolchain.link_command(library, objects, ["-Wl,-Bsymbolic-functions"]))
     graph.run()
-    record = {"cuda": None}
-    write_if_changed(graph.directory / "_build_info.json", json.dumps(record) + "\n")
+    write_record(library, None)
     return library
 
 

@@ -5,13 +5,15 @@ stand-in  build/cuda-host/stand-in/libmylib.so, whose kernels run on the host
 """
 
 import argparse
-import json
 import shlex
 from pathlib import Path
 
 from buildtools import cuda
 from buildtools.cpu import Toolchain, add_cpu_objects
-from buildtools.graph import ROOT, Graph, relative, write_if_changed
+from buildtools.download import UnavailableError
+from buildtools.graph import ROOT, Graph, relative
+from buildtools.library import write_record
+from buildtools.toolkit import find_toolkit
 from buildtools.torch_install import require_torch
 
 HERE = Path(__file__).resolve().parent
@@ -24,18 +26,19 @@ INSTRUMENTATION = ["-fsanitize=thread,alignment,bounds", "--param=tsan-instrumen
 def add_library(graph, toolchain, folder, objects, flags, cuda_version, needs=()):
     library = OUTPUT / folder / "libmylib.so"
     objects = [*objects, *add_cpu_objects(graph, toolchain)]
-    record = {"cuda": cuda_version}
-    write_if_changed(library.with_name("_build_info.json"), json.dumps(record) + "\n")
+    write_record(library, cuda_version)
     return graph.add(library, [*objects, *needs], toolchain.link_command(library, objects, ["-Wl,-z,defs", *flags]))
 
 
 def add_nvcc_library(graph, toolchain):
     try:
-        toolkit = cuda.find_toolkit(toolchain.torch, "8.0;9.0")
-    except cuda.UnavailableError as reason:
+        toolkit = find_toolkit(toolchain.torch, "8.0;9.0")
+    except UnavailableError as reason:
         raise SystemExit(f"the CUDA kernels cannot be compiled: {reason}") from None
-    objects = cuda.add_cuda_objects(graph, toolchain, toolkit, strict=True)
-    return add_library(graph, toolchain, "nvcc", objects, toolkit.link_flags, toolkit.version)
+    objects = cuda.add_host_objects(graph, toolchain, toolkit)
+    objects += cuda.add_kernel_objects(graph, toolchain, toolkit, "cuda-strict")
+    flags = toolkit.link_flags(str(toolchain.torch.root.parent))
+    return add_library(graph, toolchain, "nvcc", objects, flags, toolkit.version)
 
 
 def add_stand_in_library(graph, toolchain):

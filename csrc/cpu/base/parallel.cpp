@@ -4,6 +4,10 @@
 #include "cpu/base/parallel.h"
 
 #include <ATen/Parallel.h>
+#ifndef _OPENMP
+#include <ATen/EmptyTensor.h>
+#include <ATen/TensorIterator.h>
+#endif
 
 #include <algorithm>
 #include <exception>
@@ -11,13 +15,17 @@
 #include "cpu/base/task_clock.h"
 
 #ifdef __linux__
-#include <omp.h>
 #include <pthread.h>
 #include <unistd.h>
 
 #include <fstream>
 #include <sstream>
 #include <string>
+
+// From the OpenMP runtime that torch brings. They are weak because a compiler without OpenMP links none.
+extern "C" __attribute__((weak)) int pause_openmp(int kind) __asm__("omp_pause_resource_all");
+extern "C" __attribute__((weak)) void run_openmp_region(void (*body)(void*), void* data, unsigned threads,
+                                                        unsigned flags) __asm__("GOMP_parallel");
 #endif
 
 namespace mylib::cpu {
@@ -27,6 +35,7 @@ namespace {
 // Fields of /proc/<pid>/stat as `man proc` numbers them, and the kernel's PF_FORKNOEXEC.
 constexpr int kFlagsField = 9, kThreadsField = 20;
 constexpr int64_t kForkedWithoutExec = 0x40;
+constexpr int kSoftPause = 1;  // omp_pause_soft
 
 int64_t process_status(pid_t process, int field) {
   std::string line, skipped;
@@ -42,7 +51,7 @@ const bool loaded_after_fork = process_status(getpid(), kFlagsField) & kForkedWi
 bool pool_may_be_dead = loaded_after_fork && process_status(getppid(), kThreadsField) > 1;
 
 void before_fork() {
-  if (!loaded_after_fork) omp_pause_resource_all(omp_pause_soft);  // it would wait for a dead pool too
+  if (!loaded_after_fork && pause_openmp) pause_openmp(kSoftPause);  // it would wait for a dead pool too
 }
 
 void in_forked_child() {
@@ -50,20 +59,36 @@ void in_forked_child() {
 }
 
 [[maybe_unused]] const int fork_handlers = pthread_atfork(before_fork, nullptr, in_forked_child);
-#else
-constexpr bool pool_may_be_dead = false;  // LLVM's OpenMP looks after its own pool
-#endif
 
 // A nested region starts threads of its own, and leaves the pool alone.
-void outside_the_pool(c10::function_ref<void()> run_region) {
+void avoiding_a_dead_pool(c10::function_ref<void()> run_region) {
+  if (!pool_may_be_dead || !run_openmp_region) return run_region();
   std::exception_ptr error;
-#pragma omp parallel num_threads(1)
-  try {
-    run_region();
-  } catch (...) {
-    error = std::current_exception();
-  }
+  auto body = [&] {
+    try {
+      run_region();
+    } catch (...) {
+      error = std::current_exception();
+    }
+  };
+  run_openmp_region([](void* erased) { (*static_cast<decltype(body)*>(erased))(); }, &body, /*threads=*/1, /*flags=*/0);
   if (error) std::rethrow_exception(error);
+}
+#else
+void avoiding_a_dead_pool(c10::function_ref<void()> run_region) {
+  run_region();  // LLVM's OpenMP looks after its own pool
+}
+#endif
+
+void on_threads(int64_t threads, c10::function_ref<void()> body) {
+#ifdef _OPENMP
+  at::parallel_for(0, threads, 1, [&](int64_t, int64_t) { body(); });
+#else
+  // at::parallel_for is inline, and so would be serial here. This loop is compiled inside torch.
+  const at::Tensor one_for_each = at::detail::empty_cpu({threads}, at::kByte);
+  at::TensorIterator loop = at::TensorIteratorConfig().add_output(one_for_each).build();
+  loop.for_each([&](char**, const int64_t*, int64_t, int64_t) { body(); }, /*grain_size=*/1);
+#endif
 }
 
 }  // namespace
@@ -78,10 +103,7 @@ void parallel_workers(int64_t task_count, c10::function_ref<void(TaskQueue&)> wo
   TaskQueue tasks(task_count);
   if (!threaded || task_count == 1 || task_clock::pretended_threads() == 1) return worker(tasks);
   if (task_clock::pretended_threads()) return task_clock::run_region(task_count, worker);
-  const auto run_region = [&] {
-    at::parallel_for(0, std::min(task_count, thread_count()), 1, [&](int64_t, int64_t) { worker(tasks); });
-  };
-  pool_may_be_dead ? outside_the_pool(run_region) : run_region();
+  avoiding_a_dead_pool([&] { on_threads(std::min(task_count, thread_count()), [&] { worker(tasks); }); });
 }
 
 void parallel_tasks(int64_t task_count, c10::function_ref<void(int64_t)> run_task, bool threaded) {

@@ -9,7 +9,7 @@ endif()
 get_filename_component(_mylib_package "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLUTE)
 
 set(_mylib_hints ${TORCH_INSTALL_PREFIX} "${_mylib_package}/../torch")
-if(EXISTS "${_mylib_package}/_torch_root.txt")  # left by a build in a checkout
+if(EXISTS "${_mylib_package}/_torch_root.txt")  # left by a build in a checkout or in the user's cache
   file(STRINGS "${_mylib_package}/_torch_root.txt" _mylib_built_against)
   list(APPEND _mylib_hints "${_mylib_built_against}")
 endif()
@@ -23,7 +23,29 @@ if(NOT MYLIB_TORCH_ROOT)
   return()
 endif()
 
-set(_mylib_library "${_mylib_package}/libmylib${CMAKE_SHARED_LIBRARY_SUFFIX}")
+# The wheel has a folder for each release of torch. Python's torch gives its version in one file, and libtorch in another.
+set(_mylib_folder "${_mylib_package}")
+if(EXISTS "${_mylib_package}/lib")
+  file(GLOB _mylib_version_file "${MYLIB_TORCH_ROOT}/version.py" "${MYLIB_TORCH_ROOT}/build-version")
+  set(_mylib_version "")
+  foreach(_mylib_name IN LISTS _mylib_version_file)
+    file(STRINGS "${_mylib_name}" _mylib_version REGEX "^(__version__|[0-9])")
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${_mylib_name}")
+  endforeach()
+  string(REGEX MATCH "([0-9][0-9a-z.]*)(\\+(cu[0-9][0-9]))?" _mylib_version "${_mylib_version}")
+  set(_mylib_folder "${_mylib_package}/lib/torch-${CMAKE_MATCH_1}")
+  if(EXISTS "${_mylib_folder}-${CMAKE_MATCH_3}")
+    string(APPEND _mylib_folder "-${CMAKE_MATCH_3}")
+  endif()
+endif()
+
+set(_mylib_library "${_mylib_folder}/libmylib${CMAKE_SHARED_LIBRARY_SUFFIX}")
+if(NOT EXISTS "${_mylib_library}")
+  set(mylib_FOUND FALSE)
+  set(mylib_NOT_FOUND_MESSAGE "mylib is not built for the torch in ${MYLIB_TORCH_ROOT}: \
+run `python -m mylib build`, and configure afresh with mylib.cmake_prefix_path")
+  return()
+endif()
 foreach(_mylib_name torch torch_cpu c10)
   list(APPEND _mylib_torch "${MYLIB_TORCH_ROOT}/lib/lib${_mylib_name}${CMAKE_SHARED_LIBRARY_SUFFIX}")
 endforeach()
@@ -38,7 +60,7 @@ set_target_properties(mylib::mylib PROPERTIES
 
 # A program that only runs a scripted model names no symbol of these libraries, and --as-needed would drop them.
 if(NOT APPLE)
-  list(GET _mylib_torch 0 _mylib_libtorch)
+  list(JOIN _mylib_torch "," _mylib_libtorch)
   set_property(TARGET mylib::mylib PROPERTY INTERFACE_LINK_OPTIONS
     "LINKER:--push-state,--no-as-needed,${_mylib_library},${_mylib_libtorch},--pop-state")
 endif()
