@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import threading
 import warnings
 from dataclasses import dataclass, field
@@ -12,6 +13,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 ASCENDING, DESCENDING, SHUFFLED = 0, 1, 2  # a larger number is another shuffle
+
+
+@dataclass(frozen=True)
+class Gpu:
+    multiprocessors: int
+    vector_atomics: bool
+
+
+# By default so small that small inputs already loop over the grid.
+DEFAULT_GPU = Gpu(int(os.environ.get("STAND_IN_MULTIPROCESSORS", "2")), vector_atomics=False)
+H100 = Gpu(132, vector_atomics=True)
 
 _CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 _one_call_at_a_time = threading.RLock()
@@ -87,7 +99,9 @@ class _Device:
 
 
 @contextlib.contextmanager
-def cuda_kernels(order: int = SHUFFLED, *, deterministic: bool = False, watch_aten: bool = False):
+def cuda_kernels(
+    order: int = SHUFFLED, *, deterministic: bool = False, watch_aten: bool = False, gpu: Gpu = DEFAULT_GPU
+):
     """Inside, mylib's operators send CPU tensors to their CUDA kernels. Gives a `Log`.
 
     `order` is that of blocks and threads. `watch_aten` also logs the waits of the ATen operators that they call.
@@ -95,6 +109,8 @@ def cuda_kernels(order: int = SHUFFLED, *, deterministic: bool = False, watch_at
     device, overrides = _Device(watch_aten), torch.library.Library("mylib", "IMPL")
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     _machine().stand_in_set_order(order)
+    _machine().stand_in_set_multiprocessors(gpu.multiprocessors)
+    _machine().stand_in_set_vector_atomics(gpu.vector_atomics)
     try:
         torch._C._set_deterministic_algorithms(deterministic or was_deterministic)  # the public call imports Inductor
         with warnings.catch_warnings():

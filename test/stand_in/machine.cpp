@@ -40,6 +40,7 @@ jmp_buf scheduler;
 const Launch* active;
 int current, block_size, at_barrier, barrier_line, votes, last_votes;
 int order = kAscending;
+bool vector_atomics = false;
 std::minstd_rand generator;
 char failure[512];
 
@@ -207,6 +208,10 @@ int lane() {
   return current % kLanes;
 }
 
+bool has_vector_atomics() {
+  return vector_atomics;
+}
+
 void maybe_yield() {
   if (order > kDescending && generator() % 8 == 0) suspend();
 }
@@ -214,6 +219,10 @@ void maybe_yield() {
 extern "C" void stand_in_set_order(int new_order) {
   order = new_order;
   generator.seed(new_order);
+}
+
+extern "C" void stand_in_set_vector_atomics(bool present) {
+  vector_atomics = present;
 }
 
 // The linker sends a kernel's assert() here.

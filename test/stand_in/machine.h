@@ -38,6 +38,9 @@ const uint64_t* meet_warp(unsigned mask, uint64_t value, int line);
 
 int lane();
 
+// Whether kernels take the paths of sm_90 and later.
+bool has_vector_atomics();
+
 // In a shuffled order, now and then lets the other threads run.
 void maybe_yield();
 

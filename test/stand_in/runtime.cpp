@@ -12,6 +12,7 @@ namespace {
 
 thread_local bool in_operator = false;
 int synchronisations = 0;
+int multiprocessors = 1;
 
 class DeviceAllocator final : public c10::Allocator {
  public:
@@ -36,6 +37,10 @@ class DeviceAllocator final : public c10::Allocator {
 
 }  // namespace
 
+extern "C" C10_EXPORT void stand_in_set_multiprocessors(int count) {
+  multiprocessors = count;
+}
+
 extern "C" C10_EXPORT void stand_in_begin_operator() {
   static auto* const allocator = new DeviceAllocator;  // tensors may outlive this library's statics
   c10::SetCPUAllocator(allocator, /*priority=*/1);
@@ -53,7 +58,7 @@ extern "C" C10_EXPORT int stand_in_end_operator() {
 namespace mylib::cuda::detail {
 
 Stream current_stream() {
-  return {nullptr, /*multiprocessors=*/2};  // so few that small inputs already loop over the grid
+  return {nullptr, multiprocessors};
 }
 
 void copy_to_host(void* target, const void* on_device, size_t bytes) {

@@ -9,7 +9,7 @@ from records._nms import detections
 from records._scenes import SCENES, turned
 
 from mylib import ops
-from stand_in import ASCENDING, DESCENDING, SHUFFLED, cuda_kernels
+from stand_in import ASCENDING, DESCENDING, H100, SHUFFLED, cuda_kernels
 
 ORDERS = [ASCENDING, DESCENDING, SHUFFLED]
 
@@ -80,6 +80,21 @@ def test_images_that_end_at_different_points(images, max_output):
     scores = (draw.uniform(0, 1, images, count, 3) + torch.linspace(-1, 0, images)[:, None, None]).float()
     found = assert_as_on_the_cpu(ops.multiclass_nms, boxes, scores, 0.7, 0.01, max_output)
     assert found.counts[0] == 0 < found.counts[-1]
+
+
+@pytest.mark.parametrize(("dtype", "gpu"), [(torch.float32, {}), (torch.float64, {"gpu": H100})])
+@pytest.mark.parametrize("passing", [0, 1, 512, 513, 1100, 2100])
+def test_scores_above_the_threshold_are_ranked_with_ties_in_order(passing, dtype, gpu):
+    """A box has 150 classes, which never suppress each other, so the result is the ranking itself."""
+    draw = Draw(passing)
+    scores = draw.uniform(1, 2, 2100).round(decimals=2).to(dtype)
+    scores[torch.randperm(2100)[passing:]] = torch.tensor([0.5, math.nan], dtype=dtype).repeat(1050)[passing:]
+    boxes = (torch.tensor([0.0, 0, 1, 1]) + 2 * torch.arange(14)[:, None])[None]
+    with cuda_kernels(**gpu):
+        found = ops.multiclass_nms(boxes, scores.view(1, 14, 150), 0.5, 0.5, 2100)
+    expected = scores.nan_to_num().argsort(descending=True, stable=True)[:passing]
+    assert found.counts.tolist() == [passing]
+    assert torch.equal((found.indices * 150 + found.labels)[0, :passing], expected)
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from records import FLOAT_DTYPES, all_records, as_tuple, assert_identical, map_tensors, tensors_in
 
-from stand_in import ASCENDING, DESCENDING, SHUFFLED, cuda_kernels, operators_with
+from stand_in import ASCENDING, DESCENDING, H100, SHUFFLED, cuda_kernels, operators_with
 
 ORDERS = (ASCENDING, DESCENDING, SHUFFLED)
 
@@ -46,6 +46,15 @@ def test_matches_the_reference(record, dtype):
         check_against_reference(
             record, arguments, seed % 3 + seed // 9 * 3, f"seed {seed}", deterministic=seed % 2 == 1
         )
+
+
+@for_records()
+def test_on_a_large_gpu_with_vector_atomics(record):
+    for seed in range(50, 54):
+        arguments = record.arguments(seed, torch.float32 if seed % 2 else torch.float16)
+        with cuda_kernels(gpu=H100):
+            actual = record.with_gradients(record.function, arguments)
+        record.assert_matches(actual, record.expected(arguments), arguments, f"seed {seed}")
 
 
 @for_records(lambda record: record.coordinates)

@@ -13,9 +13,10 @@ OPERATORS = ["roi_align", "roi_align_rotated", "multiscale_roi_align", "ps_roi_a
 SHAPES = {
     "several channel tiles, transposed": (132, (5, 14), 3, [3, 3], 1),
     "odd channels, transposed": (67, (9, 8), 5, [2, 3], 1),
-    "several bin tiles": (2, (9, 11), 2, [9, 15], 2),
+    "several bin tiles": (5, (9, 11), 2, [9, 15], 2),
     "several rounds of samples": (5, (19, 21), 2, [3, 4], 7),
-    "one bin of many samples": (3, (30, 41), 3, [1, 1], -1),
+    "one bin of many samples": (5, (30, 41), 3, [1, 1], -1),
+    "few channels, more bins than threads": (3, (19, 21), 9, [16, 15], -1),
     "more boxes than a warp": (1, (9, 9), 70, [2, 1], 2),
 }
 
@@ -60,23 +61,29 @@ def test_a_block_takes_one_task_after_another(name):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("channels", [2, 5])
 @pytest.mark.parametrize("name", ["roi_align", "roi_align_rotated"])
-def test_a_huge_box_costs_no_more_than_the_map(name, deterministic):
+def test_a_huge_box_costs_no_more_than_the_map(name, channels, deterministic):
     box = [0, 0, 0, 1e5, 1e5] if name == "roi_align" else [0, 40, -30, 1e5, 1e5, 25]
     record = all_records()[name]
-    arguments = {"input": Draw(0).normal(1, 2, 9, 11), "boxes": torch.tensor([box]).double(), "output_size": [2, 2]}
+    arguments = {
+        "input": Draw(0).normal(1, channels, 9, 11),
+        "boxes": torch.tensor([box]).double(),
+        "output_size": [2, 2],
+    }
     with cuda_kernels(deterministic=deterministic):
         actual = record.with_gradients(record.function, arguments)
     assert actual[0].count_nonzero() > 0
     torch.testing.assert_close(actual, record.expected(arguments), rtol=1e-9, atol=0)
 
 
-def test_a_sample_off_the_map_reads_no_pixel():
-    features = torch.ones(1, 1, 8, 8)
+@pytest.mark.parametrize("channels", [1, 5])
+def test_a_sample_off_the_map_reads_no_pixel(channels):
+    features = torch.ones(1, channels, 8, 8)
     features[0, 0, 0, 0] = torch.nan
     with cuda_kernels():
         pooled = ops.roi_align(features, torch.tensor([[0.0, 4, 4, 20, 20]]), 2, sampling_ratio=2)
-    assert pooled.flatten().tolist() == [0.25, 0, 0, 0]
+    assert pooled.flatten().tolist() == [0.25, 0, 0, 0] * channels
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

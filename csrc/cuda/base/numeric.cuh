@@ -97,6 +97,19 @@ __device__ void atomic_add(T* target, T value) {
   atomicAdd(target, value);
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
+#define MYLIB_VECTOR_ATOMICS true
+#elif !defined(MYLIB_VECTOR_ATOMICS)
+#define MYLIB_VECTOR_ATOMICS false
+#endif
+
+// Whether one instruction adds a pack. If not, give adjacent lanes adjacent elements instead of packs: atomics cost by
+// the 32-byte sectors that each instruction touches.
+template <typename T, int N>
+__device__ bool adds_at_once() {
+  return N == 1 || (std::is_same_v<T, float> && N % 4 == 0 && MYLIB_VECTOR_ATOMICS);
+}
+
 // `target` is in global memory and aligned for the pack.
 template <typename T, int N>
 __device__ void atomic_add(T* target, const Pack<T, N>& values) {

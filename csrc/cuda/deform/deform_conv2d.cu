@@ -126,6 +126,21 @@ __global__ void sample_kernel(DeformSamples all, Teams teams, T* __restrict__ co
   }
 }
 
+// Adds the gradient of one thread's channels of a sample to its corners.
+template <int N, typename A>
+__device__ void spread(const Sample& sample, const Footprint<A>& footprint, Teams teams, const DeformGradients& grads) {
+  for (uint32_t channel = teams.member() * N; channel < sample.channels; channel += teams.size() * N) {
+    const Pack<A, N> grad = load_pack<N>(static_cast<const A*>(grads.column_grads) + sample.column(channel));
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      if (footprint.places.at[corner] < 0) continue;
+      Pack<A, N> share{};
+      add_scaled(share, footprint.weights.at[corner], grad);
+      atomic_add(static_cast<A*>(grads.input) + footprint.places.at[corner] + channel, share);
+    }
+  }
+}
+
 // One thread's channels of a sample. Returns the products of their gradients with each corner.
 template <typename T, int N, typename A>
 __device__ Corners<A> backpropagate(const T* input, const Sample& sample, const Footprint<A>& footprint, Teams teams,
@@ -142,11 +157,6 @@ __device__ Corners<A> backpropagate(const T* input, const Sample& sample, const 
       add_scaled(value, footprint.weights.at[corner], footprint.has_value ? pixel : Pack<A, N>{});
 #pragma unroll
       for (int i = 0; i < N; ++i) products.at[corner] = fma(grad[i], pixel[i], products.at[corner]);
-      if (grads.input && place >= 0) {
-        Pack<A, N> share{};
-        add_scaled(share, footprint.weights.at[corner], grad);
-        atomic_add(static_cast<A*>(grads.input) + place + channel, share);
-      }
     }
     if (grads.columns) store_pack<N>(static_cast<A*>(grads.columns) + column, value);
   }
@@ -161,6 +171,10 @@ __global__ void backward_kernel(DeformSamples all, Teams teams, DeformGradients 
     const bool active = teams.item(round) < teams.items;
     const Sample sample(all, active ? teams.item(round) : 0);
     const auto footprint = footprint_of<Use::kDerivative, A>(all, sample);
+    if (active && grads.input) {
+      adds_at_once<A, N>() ? spread<N>(sample, footprint, teams, grads) : spread<1>(sample, footprint, teams, grads);
+    }
+    __syncwarp();  // the columns may overwrite gradients that another lane has just read
     Corners<A> products{};
     if (active) products = backpropagate<T, N>(static_cast<const T*>(all.input), sample, footprint, teams, grads);
     if (!grads.offset && !grads.mask) continue;

@@ -5,6 +5,7 @@
 
 #include "cuda/base/host.h"
 #include "cuda/boxes/rotated_boxes.h"
+#include "cuda/nms/ranking.h"
 #include "ops/nms/arguments.h"
 #include "ops/nms/checks.h"
 
@@ -15,17 +16,37 @@ ShapeKind upright_kind(const at::Tensor& boxes) {
   return boxes.scalar_type() == at::kDouble ? ShapeKind::kDoubleBox : ShapeKind::kFloatBox;
 }
 
-// Ranks the candidates of `lists` by `scores`, and fills its `kept` and `counts`.
-void rank_and_select(Stream stream, NmsLists lists, const at::Tensor& scores, std::optional<double> score_threshold) {
+at::Tensor best_first(Stream stream, const at::Tensor& scores) {
   const at::Tensor values = in_compute_type(scores);
-  lists.wide_keys = values.scalar_type() == at::kDouble;
-  const at::Tensor keys = values.new_empty({lists.lists, lists.length}, lists.wide_keys ? at::kLong : at::kInt);
-  launch_score_keys(stream, lists.wide_keys, values.const_data_ptr(), keys.numel(), score_threshold.has_value(),
-                    score_threshold.value_or(0), keys.mutable_data_ptr());
-  const auto [sorted_keys, order] = keys.sort(/*stable=*/std::optional<bool>(true), /*dim=*/1);
-  lists.sorted_keys = sorted_keys.const_data_ptr();
+  const bool wide = values.scalar_type() == at::kDouble;
+  const at::Tensor keys = values.new_empty({values.numel()}, wide ? at::kLong : at::kInt);
+  launch_score_keys(stream, wide, values.const_data_ptr(), keys.numel(), keys.mutable_data_ptr());
+  return std::get<1>(keys.sort(/*stable=*/std::optional<bool>(true), /*dim=*/0));
+}
+
+// The order of the scores above the threshold in each of `lists`, and how many those are.
+std::tuple<at::Tensor, at::Tensor> best_above(Stream stream, const NmsLists& lists, const at::Tensor& scores,
+                                              double threshold) {
+  const at::Tensor values = in_compute_type(scores);
+  const at::Tensor order = values.new_empty({lists.lists, lists.length}, at::kLong);
+  const at::Tensor counts = values.new_zeros({lists.lists}, at::kInt);
+  const Ranking ranking{lists.lists,
+                        lists.length,
+                        values.const_data_ptr(),
+                        values.scalar_type() == at::kDouble,
+                        score_threshold_as(scores.scalar_type(), threshold),
+                        order.mutable_data_ptr<int64_t>(),
+                        static_cast<uint32_t*>(counts.mutable_data_ptr())};
+  const at::Tensor workspace = values.new_empty({ranking_workspace_bytes(ranking)}, at::kByte);
+  launch_ranking(stream, ranking, workspace.mutable_data_ptr());
+  return {order, counts};
+}
+
+// Fills the `kept` and `counts` of `lists`.
+void select_in_order(Stream stream, NmsLists lists, const at::Tensor& order, const at::Tensor& ranked = {}) {
   lists.order = order.const_data_ptr<int64_t>();
-  const at::Tensor workspace = keys.new_empty({nms_workspace_bytes(lists)}, at::kByte);
+  lists.ranked = ranked.defined() ? static_cast<const uint32_t*>(ranked.const_data_ptr()) : nullptr;
+  const at::Tensor workspace = order.new_empty({nms_workspace_bytes(lists)}, at::kByte);
   launch_nms(stream, lists, workspace.mutable_data_ptr());
 }
 
@@ -50,7 +71,7 @@ at::Tensor select_boxes(const char* op, const at::Tensor& boxes, bool rotated, c
   lists.max_output = kept.numel();
   lists.kept = kept.mutable_data_ptr<int64_t>();
   lists.counts = count.mutable_data_ptr<int64_t>();
-  rank_and_select(guard.stream(), lists, scores, std::nullopt);
+  select_in_order(guard.stream(), lists, best_first(guard.stream(), scores));
   return kept.resize_({guard.read_back(lists.counts)});
 }
 
@@ -92,7 +113,8 @@ auto multiclass_nms(const at::Tensor& boxes, const at::Tensor& scores, double io
   if (kept.numel() == 0) {
     found.counts.zero_();
   } else {
-    rank_and_select(guard.stream(), lists, dense_scores, score_threshold_as(scores.scalar_type(), score_threshold));
+    const auto [order, ranked] = best_above(guard.stream(), lists, dense_scores, score_threshold);
+    select_in_order(guard.stream(), lists, order, ranked);
   }
 
   DetectionGather gather{};

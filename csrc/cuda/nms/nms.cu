@@ -45,12 +45,8 @@ struct Selection : NmsLists {
   uint32_t* overlaps;  // [lists, kChunkWords, kChunk]: for each candidate of the chunk, the earlier ones it overlaps
   uint32_t* removed;   // [lists, kChunk]: whether a box from an earlier chunk suppresses it
 
-  __device__ bool exists(int64_t list, int64_t rank) const {
-    if (rank >= length) return false;
-    const int64_t at = list * length + rank;
-    return wide_keys ? static_cast<const int64_t*>(sorted_keys)[at] != INT64_MAX
-                     : static_cast<const int32_t*>(sorted_keys)[at] != INT32_MAX;
-  }
+  __device__ int64_t candidates(int64_t list) const { return ranked ? ranked[list] : length; }
+  __device__ bool exists(int64_t list, int64_t rank) const { return rank < candidates(list); }
 
   __device__ Item<Shape> item(int64_t list, int64_t rank) const {
     const auto index = static_cast<uint32_t>(order[list * length + rank]);
@@ -154,7 +150,7 @@ __global__ void __launch_bounds__(kSlice, 4)
     // Both kinds of task share this loop, so that the test of a pair is compiled once.
     const bool against_kept = other >= slices;
     const int64_t step = against_kept ? kept_slices * kSlice : kChunk;
-    const int64_t end = against_kept ? count : lesser<int64_t>(kChunk, s.length - begin);
+    const int64_t end = against_kept ? count : lesser<int64_t>(kChunk, s.candidates(list) - begin);
     for (int64_t first = (against_kept ? other - slices : other) * kSlice; first < end; first += step) {
       if (!__syncthreads_or(alive)) break;
       if (const int64_t i = first + threadIdx.x; i < end) {
@@ -242,11 +238,9 @@ auto with_shape(ShapeKind kind, Function function) {
 }
 
 template <typename T, typename Key>
-__global__ void score_keys(const T* scores, int64_t count, bool filtered, T threshold, Key* keys) {
+__global__ void score_keys(const T* scores, int64_t count, Key* keys) {
   constexpr Key kSign = Key(1) << (8 * sizeof(Key) - 1);  // flipping it makes the order that of signed integers
-  for (int64_t i : grid_stride(count)) {
-    keys[i] = (filtered && !(scores[i] > threshold) ? ~Key(0) : score_key(scores[i])) ^ kSign;
-  }
+  for (int64_t i : grid_stride(count)) keys[i] = score_key(scores[i]) ^ kSign;
 }
 
 __device__ void copy_or_clear(char* target, const char* source, int64_t row, int64_t bytes) {
@@ -267,13 +261,12 @@ __global__ void gather_detections(NmsLists s, DetectionGather g) {
 
 }  // namespace
 
-void launch_score_keys(Stream stream, bool wide, const void* scores, int64_t count, bool filtered, double threshold,
-                       void* keys) {
+void launch_score_keys(Stream stream, bool wide, const void* scores, int64_t count, void* keys) {
   const auto run = [&](auto score) {
     using T = decltype(score);
     using Key = decltype(score_key(score));
-    launch(score_keys<T, Key>, stream, grid_for_threads(stream, count), static_cast<const T*>(scores), count, filtered,
-           static_cast<T>(threshold), static_cast<Key*>(keys));
+    launch(score_keys<T, Key>, stream, grid_for_threads(stream, count), static_cast<const T*>(scores), count,
+           static_cast<Key*>(keys));
   };
   wide ? run(double{}) : run(float{});
 }

@@ -18,9 +18,8 @@ struct NmsLists {
   const int64_t* labels;
   uint32_t candidates_per_shape, classes;
 
-  const void* sorted_keys;  // [lists, length], from launch_score_keys
-  bool wide_keys;
-  const int64_t* order;  // [lists, length]: the candidates, best first
+  const int64_t* order;    // [lists, length]: the candidates, best first
+  const uint32_t* ranked;  // [lists]: how many `order` holds. Null if it holds all.
 
   double iou_threshold;
   bool boxes_are_double;
@@ -30,10 +29,8 @@ struct NmsLists {
   int64_t* counts;  // [lists]: how many they are
 };
 
-// Signed integers as wide as the float or double scores, which sort best first. With `filtered`, a score that is not
-// above `threshold` gets a key that sorts last and marks it as no candidate.
-void launch_score_keys(Stream stream, bool wide, const void* scores, int64_t count, bool filtered, double threshold,
-                       void* keys);
+// Signed integers as wide as the float or double scores, which sort best first.
+void launch_score_keys(Stream stream, bool wide, const void* scores, int64_t count, void* keys);
 
 int64_t nms_workspace_bytes(const NmsLists& lists);
 

@@ -1,10 +1,11 @@
 // The RoI family on CUDA. A call first locates its boxes, one thread each, and then pools every map in one launch.
 //
-//   locate.cu      boxes to regions: image, map, geometry
-//   bilinear.cu    roi_align and its rotated, position-sensitive and pyramid forms; the atomic backward
-//   pixels.cu      roi_pool and ps_roi_pool; their atomic backward
-//   ordered.cu     the deterministic backward of all of them
-//   transpose.cu   to and from channels-last
+//   locate.cu         boxes to regions: image, map, geometry
+//   bilinear.cu       roi_align and its rotated, position-sensitive and pyramid forms; the atomic backward
+//   few_channels.cu   the same for masks and images
+//   pixels.cu         roi_pool and ps_roi_pool; their atomic backward
+//   ordered.cu        the deterministic backward of all of them
+//   transpose.cu      to and from channels-last
 #pragma once
 
 #include <cstdint>
@@ -16,6 +17,7 @@ namespace mylib::cuda {
 
 constexpr int64_t kRegionBytes = 128;
 constexpr int kChannelsPerThread = 4;
+constexpr int kFewChannels = 4;  // the most that the kernels for few channels take
 
 // A feature map, or its gradient, with any strides.
 struct Map {
@@ -51,11 +53,13 @@ struct Boxes {
 void locate_boxes(Stream stream, const Pooling& pooling, const Boxes& boxes);
 
 void pool_bilinear(Stream stream, const Pooling& pooling, void* output);
+void pool_few_channels(Stream stream, const Pooling& pooling, void* output);
 void pool_pixels(Stream stream, const Pooling& pooling, void* output, uint32_t* argmax_or_null);
 void gather_argmax(Stream stream, const Pooling& pooling, const uint32_t* argmax, void* output);
 
 // These add to maps that hold the type of sums.
 void spread_bilinear(Stream stream, const Pooling& pooling, const void* grad);
+void spread_few_channels(Stream stream, const Pooling& pooling, const void* grad);
 void spread_average(Stream stream, const Pooling& pooling, const void* grad);
 void spread_argmax(Stream stream, const Pooling& pooling, const void* grad, const uint32_t* argmax);
 

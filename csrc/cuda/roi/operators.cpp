@@ -109,6 +109,8 @@ std::tuple<at::Tensor, at::Tensor> pool(const Call& call, at::TensorList inputs,
   if (method == Method::kMaximum || method == Method::kAverage) {
     auto* places = argmax_wanted ? static_cast<uint32_t*>(argmax.mutable_data_ptr()) : nullptr;
     pool_pixels(stream, located.pooling, output.mutable_data_ptr(), places);
+  } else if (output.size(1) <= kFewChannels) {
+    pool_few_channels(stream, located.pooling, output.mutable_data_ptr());
   } else {
     pool_bilinear(stream, located.pooling, output.mutable_data_ptr());
   }
@@ -145,6 +147,8 @@ Tensors spread(const Call& call, const at::Tensor& upstream, const at::Tensor& b
     spread_argmax(stream, located.pooling, grad.const_data_ptr(), argmax_or_null);
   } else if (method == Method::kAverage) {
     spread_average(stream, located.pooling, grad.const_data_ptr());
+  } else if (grad.size(1) <= kFewChannels) {
+    spread_few_channels(stream, located.pooling, grad.const_data_ptr());
   } else {
     spread_bilinear(stream, located.pooling, grad.const_data_ptr());
   }

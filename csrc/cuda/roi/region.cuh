@@ -1,6 +1,8 @@
 // What is known of a box once it is located, and the pixels that its bins read.
 #pragma once
 
+#include <limits>
+
 #include "cuda/base/launch.cuh"
 #include "cuda/base/numeric.cuh"
 #include "cuda/roi/launchers.h"
@@ -21,6 +23,11 @@ struct alignas(16) Window {
 
 constexpr int32_t kNoMap = -1;      // the box pools to zeros
 constexpr int32_t kNotFinite = -2;  // the box pools to NaN
+
+template <typename G>
+__device__ G pooled_without_map(int32_t map) {
+  return map == kNotFinite ? std::numeric_limits<G>::quiet_NaN() : 0;
+}
 
 template <typename G>
 struct PixelGrid {

@@ -4,8 +4,6 @@
 // The tile passes through shared memory in between, so that both sides are coalesced.
 #pragma once
 
-#include <limits>
-
 #include "cuda/roi/region.cuh"
 
 namespace mylib::cuda {
@@ -69,7 +67,7 @@ __device__ void for_each_pooled(const Pooling& pooling, const Task& task, Visit&
 // The result of a box that has no map.
 template <typename T>
 __device__ void fill_unplaced(const Pooling& pooling, const Task& task, int32_t map, T* output) {
-  const T value = narrow<T>(map == kNotFinite ? std::numeric_limits<Acc<T>>::quiet_NaN() : 0);
+  const T value = narrow<T>(pooled_without_map<Acc<T>>(map));
   for_each_pooled(pooling, task, [&](int, int, int64_t index) { output[index] = value; });
 }
 

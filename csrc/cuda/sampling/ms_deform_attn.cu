@@ -83,6 +83,18 @@ __device__ void add_scaled(Pack<Real, N>& sums, Real weight, const Pack<Real, N>
   for (int i = 0; i < N; ++i) sums[i] = fma(weight, values[i], sums[i]);
 }
 
+// Adds some channels of a sample's gradient to its corners.
+template <typename Real, int N>
+__device__ void spread(const Sample<Real>& sample, const Pack<Real, N>& grad, Real* first_pixel, int64_t stride) {
+#pragma unroll
+  for (int corner = 0; corner < 4; ++corner) {
+    if (!sample.has(corner)) continue;
+    Pack<Real, N> terms{};
+    add_scaled(terms, sample.weight(corner), grad);
+    atomic_add(first_pixel + sample.pixel(corner) * stride, terms);
+  }
+}
+
 // Numbers the cells that touch a level, row by row. There are (h + 1) × (w + 1), which is at most 4 for each pixel.
 __device__ int64_t cell_key(const AttentionSizes& sizes, const Place& place, const AttentionLevel& level, int32_t left,
                             int32_t top) {
@@ -116,7 +128,7 @@ __global__ void backward_kernel(const __grid_constant__ AttentionProblem problem
                                 AttentionGradients gradients, int64_t* cells, int team) {
   using Real = Acc<T>;
   const AttentionSizes& sizes = problem.sizes;
-  const int64_t count = sizes.batch * sizes.queries * sizes.heads;
+  const int64_t count = sizes.batch * sizes.queries * sizes.heads, pixel_stride = sizes.heads * sizes.depth;
   for (int64_t thread : grid_stride(round_up<int64_t>(count * team, kWarpSize))) {
     const bool is_real = thread / team < count;
     const int64_t query = is_real ? thread / team : count - 1;
@@ -136,12 +148,12 @@ __global__ void backward_kernel(const __grid_constant__ AttentionProblem problem
 #pragma unroll
           for (int i = 0; i < N; ++i) dots.at[corner] = fma(factors[i], values[i], dots.at[corner]);
         }
-#pragma unroll
-        for (int corner = 0; corner < 4; ++corner) {
-          if (cells || !sample.has(corner)) continue;
-          Pack<Real, N> terms{};
-          add_scaled(terms, sample.weight(corner), factors);
-          atomic_add(grad_pixels + sample.pixel(corner) * sizes.heads * sizes.depth + channel, terms);
+        if (!cells && adds_at_once<Real, N>()) spread(sample, factors, grad_pixels + channel, pixel_stride);
+      }
+      if (is_real && !cells && !adds_at_once<Real, N>()) {
+#pragma unroll 1
+        for (int64_t channel = member; channel < sizes.depth; channel += team) {
+          spread(sample, load_pack<1>(upstream + channel), grad_pixels + channel, pixel_stride);
         }
       }
       const auto dot = bilinear::interpolate_by_steps(dots, sample.cell.down, sample.cell.right);
@@ -230,12 +242,13 @@ void launch_attention(Stream stream, const AttentionProblem& problem, HeadRows o
 void launch_attention_backward(Stream stream, const AttentionProblem& problem, HeadRows grad,
                                AttentionGradients gradients, int64_t* cells) {
   const AttentionSizes& sizes = problem.sizes;
-  with_element_and_pack(problem, grad, [&](auto element, auto pack) {
+  with_element_and_pack(problem, grad, [&](auto element, auto widest) {
+    // Packs of sums, so that a team's atomics fill whole sectors for 16-bit values too.
+    constexpr int kPack = std::min(decltype(widest)::value, kWidestPack<Acc<decltype(element)>>);
     int team = 1;
-    while (team < kWarpSize && team * pack < sizes.depth) team *= 2;
+    while (team < kWarpSize && team * kPack < sizes.depth) team *= 2;
     const Grid grid = grid_for_threads(stream, sizes.batch * sizes.queries * sizes.heads * team, kThreads);
-    launch(backward_kernel<decltype(element), decltype(pack)::value>, stream, grid, problem, grad, gradients, cells,
-           team);
+    launch(backward_kernel<decltype(element), kPack>, stream, grid, problem, grad, gradients, cells, team);
   });
 }
 

@@ -204,6 +204,8 @@ T __shfl_down_sync(unsigned mask, T value, int distance, int width = 32, int lin
 
 // Atomics
 
+#define MYLIB_VECTOR_ATOMICS stand_in::has_vector_atomics()
+
 namespace stand_in {
 
 template <typename T, typename Update>
