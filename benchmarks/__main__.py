@@ -101,7 +101,7 @@ def main(argv: list[str] | None = None) -> int:
     for device in [options.device] if options.device else usable_devices():
         if device == "cpu" and not options.no_peers and missing_peers():
             print(f"Not installed, so not timed: {', '.join(missing_peers())}", file=sys.stderr)
-        known = {name: b for name, b in all_benchmarks().items() if device == "cpu" or not b.cpu_only}
+        known = {name: b for name, b in all_benchmarks().items() if b.runs_on(device)}
         chosen = [b for name, b in known.items() if name.startswith(tuple(options.prefixes or [""]))]
         machine, stem = describe_machine(device), options.out / device
         earlier = saved_results(stem.with_suffix(".json"), machine) if options.update else []

@@ -91,6 +91,10 @@ class Benchmark:
     chart: str | None = None
     """The label of its bar, if it belongs in the README's chart."""
     cpu_only: bool = False
+    gpu_only: bool = False
+
+    def runs_on(self, device: str) -> bool:
+        return not (self.gpu_only if device == "cpu" else self.cpu_only)
 
 
 def with_grads(function: Callable[..., Tensor], *leaves: Tensor) -> Callable[..., Any]:

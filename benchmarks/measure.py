@@ -6,11 +6,20 @@ import torch
 import torchvision
 
 from benchmarks.case import Benchmark, Peer, Target
+from benchmarks.cuda_timing import time_on_the_gpu
 from benchmarks.switching import time_with_and_without
 from benchmarks.timing import peak_bytes, time_side_by_side
 from mylib import ops
 
-CUDA_TARGET = Target(reference=1)  # a benchmark's own target is for the CPU
+# A benchmark's own target is for the CPU. On a GPU it follows from the reference: one kernel, or several to be fused.
+CUDA_TARGETS = {
+    "torchvision": Target(2),
+    "torch.amax": Target(1),
+    "the CPU": Target(1),
+    "float32": Target(1),
+    "roi_align": Target(1 / 3),
+}
+CUDA_TARGET_WHEN_FUSED = Target(5)
 
 
 @dataclass
@@ -27,6 +36,8 @@ class Result:
     """Of the time, that in `Case.stages`."""
     wrong_peers: dict[str, str] = field(default_factory=dict)
     """Why the results of these peers differ from the reference's. They still count as contenders."""
+    replayed: bool = False
+    """The times are those of CUDA graphs."""
 
     @property
     def best_peer(self) -> str:
@@ -66,10 +77,13 @@ def measure(benchmark: Benchmark, device: str, seed: int = 0, with_peers: bool =
     calls |= peers
     if case.floor:
         calls["floor"] = case.floor
-    if case.stages is None:
-        seconds, shares = time_side_by_side(calls, device), dict[str, float]()
+    result = Result(benchmark.name, benchmark.against, {}, wrong, [], peaks, benchmark.chart, wrong_peers=wrong_peers)
+    if case.stages is not None:
+        result.seconds, result.shares = time_with_and_without(calls["reference"], case.stages)
+    elif device == "cuda":
+        result.seconds, result.replayed = time_on_the_gpu(calls, may_replay=benchmark.against != "the CPU")
     else:
-        seconds, shares = time_with_and_without(calls["reference"], case.stages)
-    result = Result(benchmark.name, benchmark.against, seconds, wrong, [], peaks, benchmark.chart, shares, wrong_peers)
-    result.misses = misses_of(result, benchmark.target if device == "cpu" else CUDA_TARGET)
+        result.seconds = time_side_by_side(calls)
+    cuda_target = CUDA_TARGETS.get(benchmark.against, CUDA_TARGET_WHEN_FUSED)
+    result.misses = misses_of(result, benchmark.target if device == "cpu" else cuda_target)
     return result

@@ -26,7 +26,7 @@ def verdict(result: Result) -> str:
 def time_row(result: Result) -> list[str]:
     peer = result.best_peer
     return [
-        result.name,
+        result.name + " (graph)" * result.replayed,
         figure(result.seconds["mylib"] * 1e3),
         f"{result.against} {figure(result.seconds['reference'] * 1e3)}",
         f"{figure(result.speedup('reference'))}×",

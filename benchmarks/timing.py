@@ -12,9 +12,8 @@ import torch
 from benchmarks.case import Call
 
 
-def time_side_by_side(calls: dict[str, Call], device: str, rounds: int = 3, turn_s: float = 0.15) -> dict[str, float]:
+def time_side_by_side(calls: dict[str, Call], rounds: int = 3, turn_s: float = 0.15) -> dict[str, float]:
     """Seconds per call: the contenders take turns, and each keeps the median of its best turn."""
-    time_once = _time_with_cuda_events if device == "cuda" else _time_on_the_clock
     best = dict.fromkeys(calls, float("inf"))
     for call in calls.values():
         call()
@@ -23,7 +22,7 @@ def time_side_by_side(calls: dict[str, Call], device: str, rounds: int = 3, turn
             time.sleep(0.05)  # lets the previous contender's spinning threads go to sleep
             samples, spent = [], 0.0
             while spent < turn_s:
-                samples.append(time_once(call))
+                samples.append(_time_on_the_clock(call))
                 spent += samples[-1]
             best[name] = min(best[name], statistics.median(samples))
     return best
@@ -33,16 +32,6 @@ def _time_on_the_clock(call: Call) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
-
-
-def _time_with_cuda_events(call: Call) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda.synchronize()
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3
 
 
 def peak_bytes(call: Call, device: str) -> int:

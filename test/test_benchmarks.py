@@ -23,7 +23,7 @@ def doubling(name, factor=2, **options):
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
     """Runs the command on made-up cases with made-up times; gives its exit status."""
-    monkeypatch.setattr(measure, "time_side_by_side", lambda calls, device: {name: SECONDS[name] for name in calls})
+    monkeypatch.setattr(measure, "time_side_by_side", lambda calls: {name: SECONDS[name] for name in calls})
     monkeypatch.setattr(command, "README_CHART", tmp_path / "readme.svg")
     monkeypatch.setattr(command, "missing_peers", list)
 

@@ -8,15 +8,23 @@ import sys
 
 import pytest
 import torch
-from records import all_records, assert_identical, map_tensors, tensors_in
+from records import all_records, assert_identical, map_tensors
+from stand_in import operators_with
+from support.calls import forward_and_backward
 
 from mylib import _library
+from mylib.ops._definition import defined_operators
 
 pytestmark = [
     pytest.mark.cuda,
     pytest.mark.skipif(not (_library.build_info["cuda"] and torch.cuda.is_available()), reason="needs a GPU"),
 ]
-FIXED_SHAPE = [name for name, record in all_records().items() if not record.data_dependent_shape]
+THROUGH_THE_CPU = operators_with("CPU") - operators_with("CUDA") - {f"mylib::{name}" for name in defined_operators()}
+FIXED_SHAPE = [
+    name
+    for name, record in all_records().items()
+    if not record.data_dependent_shape and f"mylib::{name}" not in THROUGH_THE_CPU
+]
 
 
 @contextlib.contextmanager
@@ -26,17 +34,6 @@ def determinism(enabled):
         yield
     finally:
         torch.use_deterministic_algorithms(False)
-
-
-def forward_and_backward(record, arguments):
-    """Unlike `Record.with_gradients`, copies nothing from the host."""
-    arguments = map_tensors(lambda tensor: tensor.detach().requires_grad_(), arguments, record.differentiable)
-    results = record.function(**arguments)
-    results = [results] if isinstance(results, torch.Tensor) else list(results)
-    if connected := [result for result in results if result.requires_grad]:
-        leaves = tensors_in(arguments, record.differentiable)
-        results += torch.autograd.grad(connected, leaves, [result.detach().cos() for result in connected])
-    return [result.detach() for result in results]
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -74,9 +71,9 @@ def test_repeats_bit_for_bit_when_deterministic(name):
     record = all_records()[name]
     arguments = record.arguments(device="cuda", size="large")
     with determinism(True):
-        first = forward_and_backward(record, arguments)
+        first = forward_and_backward(record, record.function, arguments)
         for _ in range(5):
-            assert_identical(forward_and_backward(record, arguments), first)
+            assert_identical(forward_and_backward(record, record.function, arguments), first)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -86,12 +83,12 @@ def test_replays_from_a_graph(name, deterministic):
     record = all_records()[name]
     arguments, graph = record.arguments(device="cuda"), torch.cuda.CUDAGraph()
     with determinism(deterministic):
-        forward_and_backward(record, arguments)
+        forward_and_backward(record, record.function, arguments)
         with torch.cuda.graph(graph):
-            captured = forward_and_backward(record, arguments)
+            captured = forward_and_backward(record, record.function, arguments)
         map_tensors(lambda tensor: tensor.mul_(0.5), arguments, record.data)
         graph.replay()
-        record.assert_matches(captured, forward_and_backward(record, arguments), arguments)
+        record.assert_matches(captured, forward_and_backward(record, record.function, arguments), arguments)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -61,6 +61,6 @@ ROTATED = {
 }
 
 BENCHMARKS = [
-    *(Benchmark(name, build, Target(1), cpu_only=True) for name, build in ODD_SHAPES.items()),
+    *(Benchmark(name, build, Target(1)) for name, build in ODD_SHAPES.items()),
     *(Benchmark(name, build, target, against="roi_align") for name, (build, target) in ROTATED.items()),
 ]

@@ -37,7 +37,7 @@ def measure_growth(build: Callable[..., Case]) -> Row:
         calls: dict[str, Call] = {"mylib": partial(call_each, [partial(case.run, ops) for case in cases])}
         if floors := [case.floor for case in cases if case.floor]:
             calls["floor"] = partial(call_each, floors)
-        totals = time_side_by_side(calls, "cpu", rounds=2, turn_s=0.05)
+        totals = time_side_by_side(calls, rounds=2, turn_s=0.05)
         seconds.append({name: total / len(cases) for name, total in totals.items()})
         peaks.append(peak_bytes(partial(cases[0].run, ops), "cpu"))
     growth = {name: seconds[1][name] / seconds[0][name] for name in seconds[0]}
@@ -104,7 +104,7 @@ def million_boxes(scene: Callable[[int], Tensor], classes: int = 0) -> Row:
 
 
 def checks() -> dict[str, Callable[[], Row]]:
-    builds = {name: benchmark.build for name, benchmark in all_benchmarks().items()}
+    builds = {name: benchmark.build for name, benchmark in all_benchmarks().items() if benchmark.runs_on("cpu")}
     return {
         **{
             name: partial(measure_growth, b) for name, b in builds.items() if "scale" in inspect.signature(b).parameters

@@ -1,7 +1,9 @@
 """Runs every operator, forward and backward, and checks it: on an emulated CPU, or under compute-sanitizer."""
 
 import argparse
+import contextlib
 
+import stand_in
 import torch
 from records import FLOAT_DTYPES, all_records, map_tensors
 
@@ -9,7 +11,8 @@ import mylib
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--instruction-set", help="the one that mylib must choose")
-parser.add_argument("--device", default="cpu")
+parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "stand-in"])
+parser.add_argument("--operator", action="append", choices=all_records(), help="by default, all")
 parser.add_argument("--samples", type=int, default=12, help="for each operator")
 options = parser.parse_args()
 
@@ -28,25 +31,31 @@ def expected(record, arguments):
     return record.with_gradients(record.function, map_tensors(torch.Tensor.cpu, arguments))
 
 
+set_deterministic = torch._C._set_deterministic_algorithms  # the public call spends seconds importing Inductor
 torch.set_num_threads(2)
 # The tolerances assume float32 sums.
 torch.backends.cudnn.allow_tf32 = False
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-for record in all_records().values():
+device = "cuda" if options.device == "cuda" else "cpu"
+kernels = stand_in.cuda_kernels if options.device == "stand-in" else contextlib.nullcontext
+records = [all_records()[name] for name in options.operator or all_records()]
+for record in records:
     for seed in range(options.samples):
-        arguments = record.arguments(seed, FLOAT_DTYPES[seed % len(FLOAT_DTYPES)], options.device)
+        arguments = record.arguments(seed, FLOAT_DTYPES[seed % len(FLOAT_DTYPES)], device)
         if seed % 3 == 1:
             arguments = map_tensors(channels_last, arguments)
-        if options.device == "cuda":
-            torch.use_deterministic_algorithms(seed >= options.samples // 2)
-        actual = record.with_gradients(record.function, arguments)
+        if options.device != "cpu":
+            set_deterministic(seed >= options.samples // 2)
+        with kernels():
+            actual = record.with_gradients(record.function, arguments)
         record.assert_matches(actual, expected(record, arguments), arguments, f"seed {seed}")
     # Too large for the reference, but it reaches other paths of the kernels.
-    large = record.arguments(device=options.device, size="large")
-    record.with_gradients(record.function, large)
-    if options.device == "cuda":  # that call was deterministic, and the atomic backward has its own kernels
-        torch.use_deterministic_algorithms(False)
+    large = record.arguments(device=device, size="large")
+    with kernels():
         record.with_gradients(record.function, large)
+        if options.device != "cpu":  # that call was deterministic, and the atomic backward has its own kernels
+            set_deterministic(False)
+            record.with_gradients(record.function, large)
 where = mylib.instruction_set() if options.device == "cpu" else options.device
-print(f"{where}: {len(all_records())} operators are right on {options.samples} samples each")
+print(f"{where}: {len(records)} operators are right on {options.samples} samples each")

@@ -1,7 +1,7 @@
 """Ways to call an operator and to see what it calls."""
 
 import torch
-from records import Arguments, Record, map_tensors, tensors_in
+from records import Arguments, Record, as_tuple, map_tensors, tensors_in
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -53,3 +53,14 @@ def private_calls(record: Record, arguments: Arguments) -> list[tuple[torch._ops
         for operator, keywords in log.calls
         if operator.name() in record.private_operators
     ]
+
+
+def forward_and_backward(record, function, arguments):
+    """Unlike `Record.with_gradients`, copies nothing from the host, so a CUDA graph can hold it."""
+    arguments = map_tensors(lambda tensor: tensor.detach().requires_grad_(), arguments, record.differentiable)
+    results = list(as_tuple(function(**arguments)))
+    if connected := [result for result in results if result.requires_grad]:
+        leaves = tensors_in(arguments, record.differentiable)
+        upstream = [result.detach().cos() for result in connected]
+        results += torch.autograd.grad(connected, leaves, upstream, materialize_grads=True)
+    return [result.detach() for result in results]
