@@ -26,6 +26,7 @@ namespace mylib::cpu {
 namespace {
 
 constexpr int64_t kQueriesAhead = 4;
+constexpr int64_t kMostScalarChannels = 3;  // that are copied faster one by one than as part of a vector
 // Reads of each pixel by one task. Those of less than a vector are slow, and a packed pixel is padded.
 constexpr int64_t kReadsWorthPacking = 8, kPartialReadsWorthPacking = 2;
 
@@ -56,6 +57,14 @@ Scratch<T> zeros(int64_t count) {
   return scratch;
 }
 
+template <typename T, typename Target, typename Source>
+C10_ALWAYS_INLINE void copy_row(Target* target, const Source* source, int64_t depth) {
+  if (depth > kMostScalarChannels) return convert_row<T>(target, source, depth);
+  for (int64_t i = 0; i < kMostScalarChannels; ++i) {
+    if (i < depth) target[i] = static_cast<T>(source[i]);
+  }
+}
+
 // Copies `count` rows of a head, from `first` on, to rows of T that are `pitch` apart.
 template <typename T>
 C10_NOINLINE void read_rows(const AttentionProblem<T>& problem, const Task& task, const HeadRows& rows, int64_t first,
@@ -65,7 +74,7 @@ C10_NOINLINE void read_rows(const AttentionProblem<T>& problem, const Task& task
     const auto* source = task.row<decltype(stored)>(rows, first);
     for (int64_t i = 0; i < count; ++i) {
       prefetch(source + i * stride, 2 * kQueriesAhead * stride, depth);
-      convert_row<T>(target + i * pitch, source + i * stride, depth);
+      copy_row<T>(target + i * pitch, source + i * stride, depth);
     }
   });
 }
@@ -78,7 +87,7 @@ C10_NOINLINE void write_rows(const AttentionProblem<T>& problem, const Task& tas
     auto* target = task.row<decltype(stored)>(rows, first);
     for (int64_t i = 0; i < count; ++i) {
       prefetch(target + i * stride, 2 * kQueriesAhead * stride, depth);
-      convert_row<T>(target + i * stride, source + i * pitch, depth);
+      copy_row<T>(target + i * stride, source + i * pitch, depth);
     }
   });
 }
