@@ -1,0 +1,1 @@
+"""Programs that show mylib at work. Run one as `python -m examples.undo_warp`."""
