@@ -122,7 +122,10 @@ def _pool_own_bins(input: Tensor, image: Tensor, rows: Bins, columns: Bins, samp
     maps = input.reshape(-1, channels, bins, *input.shape[2:]).transpose(1, 2).reshape(-1, channels, *input.shape[2:])
     own_image = (image.floor() * bins + _steps(bins, image)).reshape(-1, height, width)
     (y1, y2), (x1, x2) = (edges[:, :, None] for edges in rows), (edges[:, None] for edges in columns)
-    return _channels_first(_pool(maps, [own_image, x1, y1, x2, y2], sampling_ratio), height, width, channels)
+    pooled = _channels_first(_pool(maps, [own_image, x1, y1, x2, y2], sampling_ratio), height, width, channels)
+    if sampling_ratio > 0:
+        return pooled
+    return torch.where(((y2 > y1) & (x2 > x1))[:, None], pooled, 0)  # OpenVINO's mean of no samples is NaN
 
 
 def _channels_first(values: Tensor, height: int, width: int, channels: int) -> Tensor:

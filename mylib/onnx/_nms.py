@@ -50,8 +50,11 @@ def batched_nms(
     boxes: Value, scores: Value, idxs: Value, iou_threshold: float, max_output: int | Value | None = None
 ) -> Value:
     """Each class is an image of its own. Moving the classes apart instead would round the coordinates."""
-    boxes, scores, limit = cast(boxes, FLOAT), cast(scores, FLOAT), _limit(boxes, max_output)
-    _, _, classes, counts = op.Unique(cast(idxs, DOUBLE if is_floating(idxs) else INT64))
+    limit, added = _limit(boxes, max_output), size_of(boxes, 0)
+    # OpenVINO's Unique fails on nothing, so one box is added, which ranks last.
+    boxes = op.Pad(cast(boxes, FLOAT), ints(0, 0, 1, 0))
+    scores = op.Pad(cast(scores, FLOAT), ints(0, 1), scalar(-math.inf))
+    _, _, classes, counts = op.Unique(op.Pad(cast(idxs, DOUBLE if is_floating(idxs) else INT64), ints(0, 1)))
     _, by_class = op.TopK(classes, size_of(classes, 0), largest=0)
     starts = op.CumSum(counts, scalar(0, INT64), exclusive=1)
 
@@ -66,10 +69,10 @@ def batched_nms(
         rows = _select(op.Gather(boxes, members), ranking, smaller(limit, size(width)), iou_threshold, -math.inf)
         return op.Gather(op.Reshape(members, ints(-1)), op.Add(op.Mul(column(rows, 0), width), column(rows, 2)))
 
-    kept = op.Concat(*(kept_in_classes_of(*bounds) for bounds in pairwise(_CLASS_SIZES)), axis=0)
+    kept = op.Concat(*(kept_in_classes_of(*bounds) for bounds in pairwise(_CLASS_SIZES)), added, axis=0)
     kept = op.Unique(kept)[0]  # in rising order, so that TopK gives ties to the lower index
-    _, order = op.TopK(op.Gather(scores, kept), smaller(limit, size_of(kept, 0)))
-    return op.Gather(kept, order)
+    _, order = op.TopK(op.Gather(scores, kept), size_of(kept, 0))
+    return op.Slice(op.Gather(kept, order), ints(0), smaller(limit, op.Sub(size_of(kept, 0), ints(1))))
 
 
 def multiclass_nms(

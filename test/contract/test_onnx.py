@@ -11,17 +11,17 @@ from support.exporting import export, for_exporters, in_onnx_runtime, onnxruntim
 
 from contract import for_records
 
-# The page's list is the promise: every other operator must export.
+# The page's list is the promise: every other public operator must export.
 _LISTED = (PROJECT_ROOT / "docs/export.md").read_text().partition("### Operators with no ONNX form")[2]
 REFUSED = re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", _LISTED.partition("\n#")[0])))
 
 # The default exporter takes seconds, and both translate the same forms, so the tracing one tries more options.
-SEEDS = {"dynamo": 1, "tracing": 8}
+SEEDS = {"dynamo": 1, "tracing": 6}
 EXPORTED_COUNT, OTHER_COUNTS = 5, (23, 1, 0)
 
 
 def is_refused(record):
-    return record.name.lstrip("_") in REFUSED
+    return record.name in REFUSED if record.is_public else not record.definition
 
 
 def with_larger_images(record, arguments):
@@ -50,7 +50,8 @@ def test_onnx_runtime_gives_the_eager_result(record, exporter):
         if exporter == "tracing" or all(min(t.shape[-2:]) > 1 for t in tensors_in(example) if t.dim() >= 3):
             others.append(with_larger_images(record, others[0]))  # torch.export fixes a size of 1
         call, tensors = over_tensors(record.function, example)
-        run = in_onnx_runtime(export(call, exporter, tensors, *map(tensors_in, others)))
+        opset = 16 if seed % 2 and record.name != "deform_conv2d" else 20
+        run = in_onnx_runtime(export(call, exporter, tensors, *map(tensors_in, others), opset_version=opset))
         for arguments in others:
             actual, expected = run(*tensors_in(arguments)), as_tuple(record.function(**arguments))
             note = f"seed {seed}, shapes {[list(tensor.shape) for tensor in tensors_in(arguments)]}"

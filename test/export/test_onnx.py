@@ -135,7 +135,7 @@ def test_onnx_runtime_agrees_at_any_count(case, exporter):
 
 @pytest.mark.parametrize(
     ("case", "exporter"),
-    [("multiclass_nms", "tracing"), ("multiclass_nms", "dynamo")],
+    [("nms", "tracing"), ("multiclass_nms", "tracing"), ("multiclass_nms", "dynamo"), ("by_bins", "tracing")],
 )
 def test_openvino_agrees(case, exporter, monkeypatch):
     monkeypatch.setitem(globals(), "tied_scores", distinct_scores)
