@@ -16,6 +16,8 @@ _DETECTION = "torchvision.models.detection"
 _BOXES = "torchvision.ops.boxes"
 # Scores that are computed twice may differ by rounding.
 _JUST_UNDER = 1 - 1e-5
+# So many anchors for each wanted detection usually leave enough after NMS.
+_ANCHORS_PER_DETECTION = 3
 
 Sizes = list[tuple[int, int]]
 Detections = list[dict[str, Tensor]]
@@ -52,23 +54,30 @@ def _ssd_detections(
 
 def _suppress_among_the_best(model: Any, boxes: Tensor, scores: Tensor) -> dict[str, Tensor]:
     """Only the `topk_candidates` best of a class take part. The others matter only if they outscore a detection."""
-    found = _suppress(model, boxes, scores)
+    best_of_anchors, most = ops.reduce_max(scores.detach(), 1), model.topk_candidates
+    found = _suppress(model, boxes, scores, best_of_anchors)
     if not len(found["scores"]):
         return found
-    lowest, most = found["scores"][-1], model.topk_candidates
-    contenders = scores[ops.reduce_max(scores, 1) >= lowest]
+    lowest = found["scores"][-1]
+    contenders = scores.index_select(0, (best_of_anchors >= lowest).nonzero()[:, 0])
     if len(contenders) <= most or (contenders >= lowest).sum(0).max() <= most:
         return found
     crowded = ((scores > model.score_thresh).sum(0) > most).nonzero()[:, 0]
     best = scores[:, crowded].topk(most, 0, sorted=False)
     thinned = scores.new_full((len(scores), len(crowded)), -math.inf).scatter(0, best.indices, best.values)
-    return _suppress(model, boxes, scores.index_copy(1, crowded, thinned))
+    return _suppress(model, boxes, scores.index_copy(1, crowded, thinned), best_of_anchors)
 
 
-def _suppress(model: Any, boxes: Tensor, scores: Tensor) -> dict[str, Tensor]:
-    most = min(model.detections_per_img, scores.numel())
-    found = ops.multiclass_nms(boxes[None], scores[None], model.nms_thresh, model.score_thresh, most)
-    count = int(found.counts)
+def _suppress(model: Any, boxes: Tensor, scores: Tensor, best_of_anchors: Tensor) -> dict[str, Tensor]:
+    """SSD's threshold lets tens of thousands pass. A higher one gives the same detections if it leaves enough."""
+    most, thresholds = min(model.detections_per_img, scores.numel()), [model.score_thresh]
+    if (below := len(scores) - _ANCHORS_PER_DETECTION * most) > 0:
+        higher = best_of_anchors.kthvalue(below).values.item()
+        thresholds = [higher, *thresholds] if higher > model.score_thresh else thresholds
+    for threshold in thresholds:
+        found = ops.multiclass_nms(boxes[None], scores[None], model.nms_thresh, threshold, most)
+        if (count := int(found.counts)) == most:
+            break
     return {"boxes": found.boxes[0, :count], "scores": found.scores[0, :count], "labels": found.labels[0, :count] + 1}
 
 
