@@ -55,13 +55,12 @@ class StageClock:
 
 
 def time_with_and_without(
-    call: Call, stages: Sequence[Stage], enough_s: float = 3.0
+    call: Call, stages: Sequence[Stage], enough_s: float = 4.0
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """The seconds of each side's fastest call, and the stages' share of it. The sides take at least two turns."""
+    """The seconds of each side's fastest call, and the stages' share of it. The sides take turns."""
     best = dict.fromkeys(_SETTINGS, (float("inf"), 0.0))
-    turns, end = 0, time.perf_counter() + enough_s
-    while turns < 2 or time.perf_counter() < end:
-        turns += 1
+    end = time.perf_counter() + enough_s
+    while time.perf_counter() < end:
         for side, setting in _SETTINGS.items():
             clock = StageClock()
             with setting(), clock.watching(stages):

@@ -18,6 +18,7 @@ from benchmarks.cases.models import calibrated, gradients_of, photo, whole_model
 from benchmarks.inputs import random_boxes
 
 _OBJECTS, _CLASSES = 12, 91
+_SIDE = 448  # for the ResNets, which take many seconds at their usual 800 pixels
 
 
 def trained_head(anchors: Tensor, truth: Tensor, coder: Any) -> tuple[Tensor, Tensor]:
@@ -97,13 +98,13 @@ def stages_of(model: Any) -> list[Stage]:
 
 
 @torch.no_grad()
-def prediction(name: str) -> Case:
-    model, image = calibrated(get_model(name, weights_backbone=None), 256), photo(640)
+def prediction(name: str, **options: int) -> Case:
+    model, image = calibrated(get_model(name, weights_backbone=None, **options), 192), photo(640)
     (act_trained_in_two_stages if hasattr(model, "rpn") else act_trained_in_one_stage)(model, image)
     return with_and_without(lambda: model(image)[0]["scores"], stages_of(model))
 
 
-def training_step(name: str, side: int = 416) -> Case:
+def training_step(name: str, side: int = 320) -> Case:
     model, image = get_model(name, weights_backbone=None, min_size=side).train(), photo(side)
     boxes, pixels = random_boxes(_OBJECTS, side, side, (side / 16, side / 2)), torch.arange(side)
     x1, y1, x2, y2 = boxes.T[..., None, None]
@@ -120,10 +121,10 @@ def training_step(name: str, side: int = 416) -> Case:
 
 BENCHMARKS = whole_models(
     {
-        "faster-r-cnn-resnet50": partial(prediction, "fasterrcnn_resnet50_fpn"),
+        "faster-r-cnn-resnet50": partial(prediction, "fasterrcnn_resnet50_fpn", min_size=_SIDE),
         "faster-r-cnn-mobilenet": partial(prediction, "fasterrcnn_mobilenet_v3_large_fpn"),
-        "mask-r-cnn-resnet50": partial(prediction, "maskrcnn_resnet50_fpn"),
-        "retinanet-resnet50": partial(prediction, "retinanet_resnet50_fpn"),
+        "mask-r-cnn-resnet50": partial(prediction, "maskrcnn_resnet50_fpn", min_size=_SIDE),
+        "retinanet-resnet50": partial(prediction, "retinanet_resnet50_fpn", min_size=_SIDE),
         "ssdlite": partial(prediction, "ssdlite320_mobilenet_v3_large"),
         "train-faster-r-cnn-mobilenet": partial(training_step, "fasterrcnn_mobilenet_v3_large_fpn", 800),
         "train-mask-r-cnn-resnet50": partial(training_step, "maskrcnn_resnet50_fpn"),

@@ -95,7 +95,8 @@ def segformer() -> Case:
 def mask2former_with_swin_tiny(classes: int) -> Any:
     import transformers as hf
 
-    return hf.Mask2FormerForUniversalSegmentation(hf.Mask2FormerConfig(num_labels=classes))
+    swin = hf.SwinConfig.from_dict({"out_indices": [1, 2, 3, 4]})
+    return hf.Mask2FormerForUniversalSegmentation(hf.Mask2FormerConfig(backbone_config=swin, num_labels=classes))
 
 
 def mask2former(task: str, classes: int) -> Case:
@@ -126,24 +127,31 @@ def mask2former_training() -> Case:
     return with_and_without(step, [*attention_of(model), (model, "get_loss_dict")], train=True)
 
 
-def sam_prompts(prompts: int = 16) -> Case:
-    """One batch of automatic mask generation. The image's embedding, which all batches share, is given."""
+def sam_pipeline(prompts: int, **decoder: int) -> Any:
+    """Automatic mask generation for a batch of prompts, without the layers of the image encoder, which runs once."""
     import transformers as hf
 
-    no_encoder = {"num_hidden_layers": 0, "global_attn_indexes": []}
-    model, processor = hf.SamModel(hf.SamConfig(vision_config=no_encoder)).eval(), hf.SamImageProcessor()
-    inputs = {"image_embeddings": torch.randn(1, 256, 64, 64), "input_points": 768 * torch.rand(1, prompts, 1, 2)}
-    logits, quality = ellipses(3 * prompts, 256, 150).view(1, prompts, 3, 256, 256), 0.76 + torch.rand(prompts, 3) / 4
+    config = hf.SamConfig(vision_config={"num_hidden_layers": 0}, mask_decoder_config=decoder)
+    model = hf.SamModel(config).eval()
+    logits, quality = ellipses(3 * prompts, 256, 150).view(1, prompts, 3, 256, 256), torch.rand(1, prompts, 3)
 
-    def predict() -> list[Tensor]:
-        model(**inputs)
-        masks = processor.post_process_masks(logits, [_PHOTO_SIZE], [_PHOTO_SIZE], binarize=False)[0]
-        runs, scores, boxes = processor.filter_masks(masks, quality, _PHOTO_SIZE, [0, 0, *_PHOTO_SIZE[::-1]])
-        _, scores, _, boxes = processor.post_process_for_mask_generation(runs, scores, boxes, 0.7)
-        return [scores, boxes]
+    def act_trained(module: Any, inputs: Any, outputs: Any) -> None:
+        outputs["pred_masks"], outputs["iou_scores"] = logits, 0.76 + quality / 4
 
+    model.register_forward_hook(act_trained)
+    return hf.MaskGenerationPipeline(model=model, image_processor=hf.SamImageProcessor(), device="cpu")
+
+
+def sam_prompts() -> Case:
+    from PIL import Image
+    from skimage.data import astronaut
+
+    pipeline, image = sam_pipeline(16), Image.fromarray(astronaut()).resize(_PHOTO_SIZE[::-1])
     names = "post_process_masks", "filter_masks", "post_process_for_mask_generation"
-    return with_and_without(predict, [(processor, name) for name in names])
+    return with_and_without(
+        lambda: pipeline(image, points_per_crop=4, points_per_batch=16)["scores"],
+        [(pipeline.image_processor, name) for name in names],
+    )
 
 
 BENCHMARKS = whole_models(

@@ -33,6 +33,23 @@ def copy_of(function: FunctionType) -> FunctionType:
     return duplicate
 
 
+def globals_used_by(function: FunctionType) -> list[object]:
+    """Those that it names, and those that the functions of its module which it calls name."""
+    plain = inspect.unwrap(function)
+    if not isinstance(plain, FunctionType):
+        return []
+    used, codes = {}, [plain.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        for name in code.co_names:
+            if name in plain.__globals__ and name not in used:
+                value = used[name] = plain.__globals__[name]
+                called = inspect.unwrap(value) if isinstance(value, FunctionType) else None
+                if isinstance(called, FunctionType) and called.__globals__ is plain.__globals__:
+                    codes.append(called.__code__)
+    return list(used.values())
+
+
 def is_redirected(function: object) -> bool:
     return isinstance(function, FunctionType) and _HANDLER in (function.__kwdefaults__ or ())
 

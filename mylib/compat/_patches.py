@@ -3,12 +3,11 @@
 import dataclasses
 import fnmatch
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from mylib.compat._functions import Parameters, Undo, Unreachable, copy_of, redirect
+from mylib.compat._functions import Parameters, Undo, Unreachable, copy_of, globals_used_by, redirect
 from mylib.compat._log import Log
 from mylib.compat._pair import Arguments, Pair
 from mylib.compat._probe import Sample
@@ -148,8 +147,8 @@ class _Replacement:
                 yield {**parameters.defaults, **known}
 
         def surroundings() -> tuple[object, ...]:
-            neighbours = getattr(inspect.unwrap(original), "__globals__", {})
-            return replacement, original.__code__, *vars(owner).values(), *neighbours.values()
+            members = vars(owner).values() if isinstance(owner, type) else ()
+            return replacement, original.__code__, *members, *globals_used_by(original)
 
         route = Route(Pair(label, self.name or label, ours, theirs, probes, surroundings, **self.settings))
 

@@ -192,7 +192,9 @@ def test_a_probe_runs_again_only_when_the_library_has_changed():
         with mylib.accelerate():
             return core().through_helper(torch.ones(1)).item()
 
-    assert (run(), run()) == (2, 2)
+    assert run() == 2
+    core().unrelated = 1
+    assert run() == 2
     assert calls == [3, 3, 1, 1]  # the probe's values and its gradients
     core().helper = lambda x: 3 * x
     assert run() == 3

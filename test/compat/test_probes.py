@@ -20,5 +20,6 @@ def test_every_probe_passes_and_leaves_the_random_state_alone(library):
     with mylib.accelerate(export=True) as handle:
         passed, failed = run_probes(handle, library)
     assert passed
-    assert {label: why for label, why in failed.items() if not any(name in label for name in LEFT_ALONE)} == {}
+    unexpected = [f"{label}: {why}" for label, why in failed.items() if not any(name in label for name in LEFT_ALONE)]
+    assert not unexpected, "\n".join(unexpected)
     assert torch.equal(torch.get_rng_state(), state)

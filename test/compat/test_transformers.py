@@ -8,11 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support.switched import assert_left_alone, assert_switched
 from torch.nn.functional import interpolate
 
 import mylib
-from benchmarks.cases.transformers_models import ellipses
+from benchmarks.cases.transformers_models import ellipses, sam_pipeline
 from mylib._torch import TorchDispatchMode
 from mylib.compat._values import mismatch
 from mylib.compat.clients.transformers._deferred import with_deferred_resizes
@@ -132,6 +133,21 @@ def test_automatic_masks(name, thresholds):
     assert bool(assert_switched("filter_masks", generate)[0]) == (thresholds[0] < 1)
 
 
+def test_the_mask_generation_pipeline_stores_no_logits_at_full_size(monkeypatch):
+    pipeline, image = sam_pipeline(4, num_hidden_layers=0), Image.new("RGB", (90, 80))
+    pipeline.model.get_image_embeddings = lambda pixels: torch.zeros(1, 256, 64, 64)
+
+    def generate():
+        return pipeline(image, points_per_crop=2, pred_iou_thresh=0.8, output_bboxes_mask=True)
+
+    assert len(assert_switched("MaskGenerationPipeline", generate, FLIPS)["masks"]) > 2
+    resize_masks, dtypes = mylib.ops.resize_masks, set()
+    monkeypatch.setattr(mylib.ops, "resize_masks", lambda *args: dtypes.add((got := resize_masks(*args)).dtype) or got)
+    with mylib.accelerate():
+        generate()
+    assert dtypes == {torch.bool}
+
+
 @pytest.mark.parametrize("shape", [(9,), (4, 3), (4, 1)])
 def test_point_sampling(shape):
     from transformers.models.mask2former.modeling_mask2former import sample_point
@@ -145,6 +161,20 @@ def test_point_sampling(shape):
     assert_switched("point sampling", lambda: sample(align_corners=False))
     assert_left_alone("other options", lambda: sample(align_corners=True))
     assert_left_alone("other options", lambda: sample(align_corners=False, padding_mode="border"))
+
+
+def test_the_losses_of_mask2former():
+    from transformers.models.mask2former.modeling_mask2former import Mask2FormerConfig, Mask2FormerLoss
+
+    criterion, given = Mask2FormerLoss(Mask2FormerConfig(num_labels=4, train_num_points=200), {}), outputs()
+    logits, truth = given.pred_masks.requires_grad_(), [(ellipses(count, 50, 1) > 0).float() for count in (5, 2)]
+
+    def step():
+        torch.manual_seed(1)
+        losses = criterion(logits, given.class_queries_logits, truth, [torch.arange(5) % 4, torch.arange(2)])
+        return losses, torch.autograd.grad(sum(losses.values()), logits)
+
+    assert_switched("pair_wise_sigmoid_cross_entropy_loss", step)
 
 
 def resize(maps, size=(9, 14), **options):
@@ -170,10 +200,11 @@ USES = {
     "a threshold for each map": lambda maps: resize(maps) > maps[..., :1, :1],
     "in a list, by keyword": lambda maps: torch.cat(tensors=[resize(maps), resize(-maps)]),
     "a write": written_to,
+    "a sigmoid": lambda maps: [(kept := resize(maps)).sigmoid(), kept],
     "aligned corners": lambda maps: resize(maps, align_corners=True),
     "antialiasing": lambda maps: (resize(maps, antialias=True), resize(maps, (9, 3), antialias=True)),
     "a factor": lambda maps: resize(maps, None, scale_factor=1.7),
-    "a gradient": lambda maps: torch.autograd.grad(resize(maps).sin().sum(), maps),
+    "a gradient": lambda maps: torch.autograd.grad(resize(maps).sigmoid().sum(), maps),
     "its shape": lambda maps: (resize(maps).shape, len(resize(maps)[0]), resize(maps).is_contiguous()),
 }
 

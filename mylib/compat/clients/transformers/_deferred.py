@@ -5,6 +5,7 @@ Here `interpolate` returns a stand-in without data. Those steps only extend its 
 operator that needs no full-size floats. Any other use computes the values, so the result never depends on guessing.
 """
 
+import contextvars
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
@@ -19,15 +20,33 @@ from mylib import ops
 from mylib.compat._routing import ROUTER
 from mylib.compat._values import map_tensors, tensors_in
 
+_passing_on = contextvars.ContextVar("passing_on", default=False)
+
 
 def with_deferred_resizes(run: Callable[[], Any]) -> Any:
     with _Deferring():
         result = run()
-    return _computed(result)
+    return result if _passing_on.get() else _computed(result)
+
+
+def with_stand_ins_passed_on(run: Callable[[], Any]) -> Any:
+    """For a caller that hands one method's resized maps to the next. They are computed only if they outlive it."""
+    token = _passing_on.set(True)
+    try:
+        return _computed(run())
+    finally:
+        _passing_on.reset(token)
+
+
+def route_to(maps: Tensor) -> "Route":
+    """The one that a stand-in waits on, or else one that changes nothing."""
+    if isinstance(maps, _StandIn) and maps.values is None:
+        return maps.route
+    return Route(_computed(maps), list(maps.shape[-2:]))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Route:
+class Route:
     maps: Tensor
     """[..., h, w]"""
     size: Sequence[int]
@@ -45,7 +64,7 @@ class _Route:
 
 
 class _StandIn(Tensor):
-    route: _Route
+    route: Route
     blank: Tensor
     """A plain tensor with the same shape, dtype and device."""
     values: Any = None
@@ -57,11 +76,11 @@ class _StandIn(Tensor):
             if function in _QUERIES:
                 return function(first.blank, *args[1:], **kwargs)
             if function in _STEPS and (result := _STEPS[function](first.route, *args[1:], **kwargs)) is not None:
-                return _stand_in(result) if isinstance(result, _Route) else result
+                return _stand_in(result) if isinstance(result, Route) else result
         return function(*_computed(args), **_computed(kwargs))
 
 
-def _stand_in(route: _Route) -> _StandIn:
+def _stand_in(route: Route) -> _StandIn:
     blank = route.maps.new_empty(()).expand(route.shape)
     stand_in = blank.as_subclass(_StandIn)
     stand_in.route, stand_in.blank = route, blank
@@ -86,7 +105,7 @@ class _Deferring(TorchFunctionMode):
             # Half precision rounds each step's result, which a route would not do.
             covered = maps.dtype in (torch.float32, torch.float64) and maps.device.type in ROUTER.devices
             if covered and maps.numel() and (size := _bilinear_size(maps.shape, *args[1:], **kwargs)):
-                return _stand_in(_Route(maps, size))
+                return _stand_in(Route(maps, size))
         return function(*args, **kwargs)
 
 
@@ -104,12 +123,12 @@ def _bilinear_size(
 # Each step returns a longer route, a result, or None for a call that needs the values.
 
 
-def _resize_again(route: _Route, **options: Any) -> _Route | None:
+def _resize_again(route: Route, **options: Any) -> Route | None:
     size = None if route.resized_twice else _bilinear_size(route.shape, **options)
-    return _Route(route.maps, size, route.via or route.size, route.crop, resized_twice=True) if size else None
+    return Route(route.maps, size, route.via or route.size, route.crop, resized_twice=True) if size else None
 
 
-def _index(route: _Route, index: Any) -> _Route | None:
+def _index(route: Route, index: Any) -> Route | None:
     parts = index if isinstance(index, tuple) else (index,)
     if all(type(part) is int for part in parts) and len(parts) <= route.maps.dim() - 2:
         return dataclasses.replace(route, maps=route.maps[index])
@@ -117,24 +136,28 @@ def _index(route: _Route, index: Any) -> _Route | None:
         rows, columns = (range(side)[part] for side, part in zip(route.size, parts[1:], strict=True))
         if rows and columns and rows.step == columns.step == 1:
             size = [len(rows), len(columns)]
-            return _Route(route.maps, size, route.size, [rows.start, columns.start, *size])
+            return Route(route.maps, size, route.size, [rows.start, columns.start, *size])
     return None
 
 
-def _squeeze(route: _Route, dim: Any = None) -> _Route | None:
+def _squeeze(route: Route, dim: Any = None) -> Route | None:
     leading = type(dim) is int and 0 <= dim < route.maps.dim() - 2
     return dataclasses.replace(route, maps=route.maps.squeeze(dim)) if leading else None
 
 
-def _reshape(route: _Route, *shape: Any) -> _Route | None:
+def _reshape(route: Route, *shape: Any) -> Route | None:
     return route if shape in (route.shape, (route.shape,)) else None
 
 
-def _threshold(route: _Route, other: Any) -> Tensor | None:
+def _threshold(route: Route, other: Any) -> Tensor | None:
     return route.masks(float(other)) if isinstance(other, (int, float)) else None
 
 
-def _argmax(route: _Route, dim: int | None = None, keepdim: bool = False) -> Tensor | None:
+def _sigmoid(route: Route) -> Tensor:
+    return route.masks(None).sigmoid_()
+
+
+def _argmax(route: Route, dim: int | None = None, keepdim: bool = False) -> Tensor | None:
     over_classes = route.maps.dim() > 2 and dim in (route.maps.dim() - 3, -3) and not keepdim
     return ops.resize_argmax(route.maps, route.size, route.via, route.crop) if over_classes else None
 
@@ -146,9 +169,10 @@ _STEPS: dict[Any, Callable[..., Any]] = {
     Tensor.reshape: _reshape,
     Tensor.gt: _threshold,
     Tensor.__gt__: _threshold,
+    Tensor.sigmoid: _sigmoid,
     Tensor.argmax: _argmax,
     torch.argmax: _argmax,
 }
 _QUERIES = {Tensor.size, Tensor.dim, Tensor.__len__} | {
-    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
+    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_quantized")
 }

@@ -21,7 +21,7 @@ def processors(family: str) -> str:
 def bare(owner: type) -> Any:
     """A processor for a probe. Some constructors download files."""
     processor: Any = object.__new__(owner)
-    processor.size = {"shortest_edge": 12, "longest_edge": 20}
+    processor.size = {"shortest_edge": 12, "longest_edge": None}
     return processor
 
 
@@ -29,4 +29,4 @@ def query_outputs(sample: Sample) -> SimpleNamespace:
     """Two images with six queries each, over three classes and "no object"."""
     masks = interpolate(6 * sample.randn(2, 6, 3, 4) - 3, (10, 12), mode="bilinear")
     classes = 3 * sample.randn(2, 6, 4)
-    return SimpleNamespace(class_queries_logits=classes, masks_queries_logits=masks, patch_offsets=None)
+    return SimpleNamespace(class_queries_logits=classes, masks_queries_logits=masks)

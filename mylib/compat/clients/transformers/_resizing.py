@@ -22,6 +22,7 @@ def _segmentation_calls(sample: Sample, owner: type) -> Iterator[Arguments]:
         pred_logits=classes[..., 0],
         pred_boxes=sample.rand(*classes.shape[:2], 4),
         presence_logits=None,
+        patch_offsets=[(0, 0, 12), (1, 2, 14)],
         semantic_seg=masks[:, :1],
     )
     yield {"self": bare(owner), "outputs": outputs, "target_sizes": PROBED_SIZES}

@@ -1,6 +1,8 @@
 """The automatic mask generation of the Segment Anything family."""
 
+import copy
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from mylib import ops
 from mylib.compat.clients import Arguments, Original, Sample, replaces, require, require_floats
+from mylib.compat.clients.transformers._deferred import route_to, with_stand_ins_passed_on
 from mylib.compat.clients.transformers._processors import bare, processors
 
 _SAM = processors("sam*")
@@ -38,10 +41,11 @@ def _filter_masks(
     require(masks.dim() == 4 and masks.shape[:2] == iou_scores.shape, "for masks that are not [prompts, N, H, W]")
     require(masks.device == iou_scores.device, "for scores on another device")
     require_floats(masks)
-    logits, scores, size = masks.detach().flatten(0, 1), iou_scores.flatten(), list(masks.shape[2:])
+    route, scores = route_to(masks), iou_scores.flatten()
+    logits, size, steps = route.maps.detach().flatten(0, 1), route.size, (route.via, route.crop)
 
     def is_stable(index: int) -> bool:
-        stability = ops.mask_stability(logits[index, None], size, mask_threshold, stability_score_offset)
+        stability = ops.mask_stability(logits[index, None], size, mask_threshold, stability_score_offset, *steps)
         return bool(stability > stability_score_thresh)
 
     kept = (scores > pred_iou_thresh).nonzero()[:, 0].tolist() if pred_iou_thresh > 0 else list(range(len(scores)))
@@ -49,9 +53,31 @@ def _filter_masks(
         kept = list(filter(is_stable, kept))
     binary = logits.new_empty((len(kept), *size), dtype=torch.bool)
     for index, mask in zip(kept, binary, strict=True):
-        mask.copy_(ops.resize_masks(logits[index, None], size, mask_threshold)[0])
+        mask.copy_(ops.resize_masks(logits[index, None], size, mask_threshold, *steps)[0])
     passed = {"masks": binary.view(torch.uint8)[None], "iou_scores": scores[kept][None]}
     return original(**passed, pred_iou_thresh=0, stability_score_thresh=0, mask_threshold=0)
+
+
+def _prompt_batches(sample: Sample, owner: type) -> Iterator[Arguments]:
+    outputs = {"pred_masks": sample.randn(1, 2, 3, 4, 4), "iou_scores": sample.rand(1, 2, 3)}
+    processor = SimpleNamespace(
+        post_process_masks=lambda masks, *args, **kwargs: masks,
+        filter_masks=lambda masks, scores, *args: (masks, scores, None),
+    )
+    pipeline = SimpleNamespace(model=lambda **inputs: outputs, image_processor=processor)
+    sizes = dict.fromkeys(("original_sizes", "reshaped_input_sizes"), torch.tensor([[8, 8]]))
+    inputs = {"input_boxes": sample.boxes(1), "is_last": True, "full_image_size": torch.tensor([8, 8])}
+    yield {"self": pipeline, "model_inputs": inputs | sizes}
+
+
+@replaces("transformers.pipelines.mask_generation", "MaskGenerationPipeline._forward", _prompt_batches, eager_only=True)
+def _generate(original: Original, model_inputs: dict[str, Any], **rest: Any) -> Any:
+    """`filter_masks` gets the route from `post_process_masks`, so no logits are stored at the image's size."""
+    left = copy.copy(model_inputs)  # it takes items out, and must find them again after an error
+    result = with_stand_ins_passed_on(lambda: original(model_inputs=left))
+    for key in set(model_inputs) - set(left):
+        del model_inputs[key]
+    return result
 
 
 def _binary_masks(sample: Sample, owner: Any) -> Iterator[Arguments]:

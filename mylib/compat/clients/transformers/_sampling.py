@@ -27,7 +27,7 @@ def _attention(sample: Sample, *points: int) -> Arguments:
 
 
 def _function_calls(sample: Sample, owner: Any) -> Iterator[Arguments]:
-    yield _attention(sample, len(_LEVELS), 3)
+    yield _attention(sample, len(_LEVELS), 3) | {"value_spatial_shapes": torch.tensor(_LEVELS)}
 
 
 @replaces(_MODELS, "multi_scale_deformable_attention", _function_calls, name=_ATTENTION, in_models=True)
