@@ -2,5 +2,6 @@
 
 from mylib.compat._accelerate import Acceleration, accelerate, undo_all
 from mylib.compat._log import Difference, DifferenceWarning
+from mylib.compat.extensions import provide
 
-__all__ = ["Acceleration", "Difference", "DifferenceWarning", "accelerate", "undo_all"]
+__all__ = ["Acceleration", "Difference", "DifferenceWarning", "accelerate", "provide", "undo_all"]

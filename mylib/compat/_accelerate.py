@@ -12,7 +12,7 @@ from torch import nn
 
 from mylib._imports import AfterImport
 from mylib._library import build_info
-from mylib.compat import _model, clients
+from mylib.compat import _model, clients, extensions
 from mylib.compat._functions import Undo, Unreachable
 from mylib.compat._log import Log
 from mylib.compat._patches import PATCHES, Patch
@@ -75,6 +75,8 @@ class Acceleration:
     def report(self) -> str:
         """What is switched, what is out of reach, which calls the original ran, and any differences."""
         live = self._log in ROUTER.logs
+        waiting = [f"{module}, unless a real one is found" for module in extensions.waiting()]
+        self._log.provided = extensions.standing_in() + waiting
         return self._log.report([name for name in clients.LIBRARIES if live and name not in sys.modules], not live)
 
 

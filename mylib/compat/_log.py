@@ -35,6 +35,7 @@ class Log:
     export: bool = False
     devices: tuple[str, ...] = ("cpu",)
     switched: list[str] = dataclasses.field(default_factory=list)
+    provided: list[str] = dataclasses.field(default_factory=list)
     unreached: dict[str, str] = dataclasses.field(default_factory=dict)
     """Why, for each thing that is out of reach. What failed its probe is in `switched` too."""
     calls: Counter[str] = dataclasses.field(default_factory=Counter)
@@ -58,6 +59,7 @@ class Log:
     def merge(self, other: "Log") -> None:
         """Adds what another process did."""
         self.switched += other.switched
+        self.provided += other.provided
         self.unreached |= other.unreached
         self.calls += other.calls
         self.declined += other.declined
@@ -72,6 +74,8 @@ class Log:
 
         switched = [name for name in dict.fromkeys(self.switched) if name not in self.unreached]
         sections = {f"Switched to mylib{' (undone since)' if undone else ''}": switched}
+        if self.provided:
+            sections["Provided by mylib"] = list(dict.fromkeys(self.provided))
         if awaited:
             sections["To be switched on import"] = awaited
         sections["Out of reach"] = [f"{name}: {reason}" for name, reason in self.unreached.items()]

@@ -1,4 +1,4 @@
-"""`python -m mylib run`: a program runs as under `python`, and each of its processes calls `accelerate`.
+"""`python -m mylib run`: a program runs as usual, and each of its processes calls `provide` and `accelerate`.
 
 The program gets a fresh interpreter, with _startup/sitecustomize.py on its PYTHONPATH. Its workers inherit that.
 For a report, each process rewrites a file with its log after every call, since workers are often killed.
@@ -6,6 +6,7 @@ For a report, each process rewrites a file with its log after every call, since 
 
 import argparse
 import atexit
+import contextlib
 import json
 import os
 import pickle
@@ -17,7 +18,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from mylib.compat import clients
+from mylib.compat import clients, extensions
 from mylib.compat._accelerate import accelerate
 from mylib.compat._log import Log
 from mylib.compat._routing import ROUTER
@@ -60,7 +61,9 @@ def main(words: list[str]) -> int:
 
 
 def _environment(options: dict[str, bool], folder: str | None) -> dict[str, str]:
-    settings = {"options": options, "logs": folder, "libraries": clients.LIBRARIES, "prefix": sys.prefix}
+    libraries = [*clients.LIBRARIES, *extensions.EXTENSIONS]
+    settings: dict[str, Any] = {"options": options, "logs": folder, "libraries": libraries, "prefix": sys.prefix}
+    settings["extensions"] = [extension.module for extension in extensions.EXTENSIONS.values()]
     paths = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
     return {**os.environ, "MYLIB_RUN": json.dumps(settings), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
@@ -73,11 +76,15 @@ def _wait_for(process: subprocess.Popen[bytes]) -> int:
 
 def start(settings: dict[str, Any]) -> None:
     """In each process of the program."""
+    for name in extensions.EXTENSIONS:
+        with contextlib.suppress(RuntimeError):  # its library has gone on without it
+            extensions.provide(name)
     log, writing = accelerate(**settings["options"])._log, threading.Lock()
 
     def save() -> None:
         if writing.acquire(blocking=False):
             try:
+                log.provided = extensions.standing_in()
                 # Never truncated, so that a kill leaves a whole log. A pickle knows where it ends.
                 file = os.open(Path(settings["logs"], str(os.getpid())), os.O_WRONLY | os.O_CREAT, 0o600)
                 os.write(file, pickle.dumps(log))

@@ -11,9 +11,10 @@ from mylib.compat import clients
 
 # Functions that a pattern finds, and that mylib knowingly leaves alone.
 LEFT_ALONE = ("SegGpt",)
+IN_THIS_PROCESS = [name for name in clients.LIBRARIES if name != "mmdet"]  # test_mmdet.py runs its probes
 
 
-@pytest.mark.parametrize("library", [name for name in clients.LIBRARIES if importlib.util.find_spec(name)])
+@pytest.mark.parametrize("library", [name for name in IN_THIS_PROCESS if importlib.util.find_spec(name)])
 def test_every_probe_passes_and_leaves_the_random_state_alone(library):
     import_patched_modules(library)
     state = torch.get_rng_state()

@@ -1,0 +1,64 @@
+"""Unmodified mmdet on mmcv-lite, under `python -m mylib run`. One process does all the work."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support import PROJECT_ROOT
+
+pytestmark = [
+    pytest.mark.subprocess,
+    pytest.mark.skipif(not importlib.util.find_spec("mmdet"), reason="mmdet is not installed"),
+]
+
+R_CNN = {"nms", "roi_align", "_roi_align_backward", "box_iou"}
+DEFORMABLE = {"deform_conv2d", "_deform_conv2d_backward"}
+ATTENTION = {"ms_deform_attn", "_ms_deform_attn_backward"}
+OPERATORS = {
+    "mask_rcnn": R_CNN | {"paste_masks"},
+    "rtmdet": {"nms", "generalized_box_iou"},
+    "dcn": R_CNN | DEFORMABLE,
+    "dcnv2": R_CNN | DEFORMABLE,
+    "dyhead": DEFORMABLE | {"nms"},
+    "dino": ATTENTION,
+    "mask2former": ATTENTION,
+}
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mmdet")
+    paths = os.pathsep.join(map(str, (PROJECT_ROOT, PROJECT_ROOT / "test")))
+    environment = os.environ | {"PYTHONPATH": paths, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
+    command = [sys.executable, "-m", "mylib", "run", "-m", "support.mmdet_models", folder]
+    subprocess.run(command, env=environment, cwd=folder, check=True)
+    outcomes = json.loads((folder / "outcomes.json").read_text())
+
+    def of(name):
+        assert "error" not in outcomes[name], outcomes[name]["error"]
+        return outcomes[name]
+
+    return of
+
+
+@pytest.mark.parametrize("model", OPERATORS)
+def test_a_model_predicts_and_takes_a_training_step(outcome, model):
+    result = outcome(model)
+    assert OPERATORS[model] <= set(result["operators"])
+    assert result["detections"] and result["finite"] and result["changed"]
+
+
+def test_the_runner_trains_and_its_checkpoint_loads(outcome):
+    result = outcome("runner")
+    assert len(result["losses"]) == 12 and sum(result["losses"][-2:]) < 0.8 * sum(result["losses"][:2])
+    assert result["masks"] == [10, 64, 64]
+
+
+def test_overlaps_and_mask_pasting_are_switched(outcome):
+    result = outcome("switch")
+    assert result["calls"] == {"bbox_overlaps": 6, "_predict_by_feat_single": 2}
+    assert result["differences"] == [] and result["failed"] == {}
+    assert "Provided by mylib:\n  mmcv._ext\n" in result["report"]

@@ -1,0 +1,213 @@
+"""Usage: python -m mylib run -m support.mmdet_models FOLDER. Runs small mmdet models, and writes what they did.
+
+It is a program of its own because mmdet takes long to import, and mmengine changes the process's settings.
+"""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import cv2
+import mmdet
+import numpy as np
+import torch
+from mmdet.apis import inference_detector, init_detector
+from mmdet.registry import MODELS
+from mmdet.structures.bbox import bbox_overlaps
+from mmdet.testing import demo_mm_inputs
+from mmengine import Config
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import init_default_scope
+from mmengine.runner import Runner
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import mylib
+from support.probes import run_probes
+
+CONFIGS = Path(mmdet.__file__).parent / ".mim/configs"
+SIDE = 64
+
+NARROW_RESNET = {"backbone.base_channels": 4, "backbone.stem_channels": 4, "backbone.init_cfg": None}
+WIDTHS = [16, 32, 64, 128]
+R_CNN = NARROW_RESNET | {
+    "neck.in_channels": WIDTHS,
+    "neck.out_channels": 8,
+    "rpn_head.in_channels": 8,
+    "rpn_head.feat_channels": 8,
+    "roi_head.bbox_roi_extractor.out_channels": 8,
+    "roi_head.bbox_head.in_channels": 8,
+    "roi_head.bbox_head.fc_out_channels": 16,
+    "train_cfg.rpn_proposal.max_per_img": 20,
+    "test_cfg.rpn.max_per_img": 20,
+    "test_cfg.rcnn.score_thr": 0.0,
+    "test_cfg.rcnn.max_per_img": 10,
+}
+MASK_R_CNN = R_CNN | {
+    "roi_head.mask_roi_extractor.out_channels": 8,
+    "roi_head.mask_head.in_channels": 8,
+    "roi_head.mask_head.conv_out_channels": 8,
+}
+MODEL_CHANGES = {
+    "mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py": MASK_R_CNN,
+    "dcn/faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco.py": R_CNN,
+    "dcnv2/faster-rcnn_r50-mdconv-group4-c3-c5_fpn_1x_coco.py": R_CNN,
+    "rtmdet/rtmdet_tiny_8xb32-300e_coco.py": {
+        "backbone.widen_factor": 0.0625,
+        "backbone.init_cfg": None,
+        "neck.in_channels": WIDTHS[:3],
+        "neck.out_channels": 8,
+        "bbox_head.in_channels": 8,
+        "bbox_head.feat_channels": 8,
+        "bbox_head.exp_on_reg": True,  # or else an untrained head gives boxes of no size
+    },
+    "dyhead/atss_r50_fpn_dyhead_1x_coco.py": NARROW_RESNET
+    | {
+        "neck.0.in_channels": WIDTHS,
+        "neck.0.out_channels": 32,
+        "neck.1.in_channels": 32,
+        "neck.1.out_channels": 32,
+        "neck.1.num_blocks": 1,
+        "bbox_head.in_channels": 32,
+        "bbox_head.feat_channels": 32,
+        "test_cfg.score_thr": 0.0,
+    },
+    "dino/dino-4scale_r50_8xb2-12e_coco.py": NARROW_RESNET
+    | {
+        "neck.in_channels": WIDTHS[1:],
+        "num_queries": 20,
+        "encoder.num_layers": 1,
+        "encoder.layer_cfg.ffn_cfg.feedforward_channels": 16,
+        "decoder.num_layers": 1,
+        "decoder.layer_cfg.ffn_cfg.feedforward_channels": 16,
+        "dn_cfg.group_cfg.num_dn_queries": 8,
+    },
+    "mask2former/mask2former_r50_8xb2-lsj-50e_coco.py": NARROW_RESNET
+    | {
+        "data_preprocessor.batch_augments": None,
+        "panoptic_head.in_channels": WIDTHS,
+        "panoptic_head.num_queries": 10,
+        "panoptic_head.pixel_decoder.encoder.num_layers": 1,
+        "panoptic_head.transformer_decoder.num_layers": 1,
+        "train_cfg.num_points": 64,
+    },
+}
+
+
+class OperatorLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "mylib":
+            self.names.add(operator.overloadpacket.__name__)
+        return operator(*args, **(kwargs or {}))
+
+
+def small_config(path):
+    config = Config.fromfile(CONFIGS / path)
+    config.merge_from_dict({f"model.{key}": value for key, value in MODEL_CHANGES[path].items()})
+    return config
+
+
+def batch(path):
+    return demo_mm_inputs(2, [[3, SIDE, SIDE]] * 2, num_items=[2, 3], with_mask=path.startswith("mask"))
+
+
+def predict_and_train(path):
+    torch.manual_seed(0)
+    model = revert_sync_batchnorm(MODELS.build(small_config(path).model))
+    model.init_weights()
+    before = [parameter.detach().clone() for parameter in model.parameters()]
+    with OperatorLog() as log:
+        with torch.no_grad():
+            found = model.eval().test_step(batch(path))[0].pred_instances
+        loss, _ = model.parse_losses(model.train()(**model.data_preprocessor(batch(path), True), mode="loss"))
+        loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    return {
+        "operators": sorted(log.names),
+        "detections": len(found),
+        "finite": all(bool(tensor.isfinite().all()) for tensor in (loss, found.bboxes, *model.parameters())),
+        "changed": sum(not torch.equal(*pair) for pair in zip(before, model.parameters(), strict=True)),
+    }
+
+
+def write_squares(folder):
+    """A data set in COCO's format."""
+    images, annotations = [], []
+    for index in range(4):
+        x, y, side = 6 + 5 * index, 20 - 4 * index, 30
+        image = np.zeros((SIDE, SIDE, 3), np.uint8)
+        image[y : y + side, x : x + side] = 255
+        cv2.imwrite(str(folder / f"{index}.png"), image)
+        images.append({"id": index, "file_name": f"{index}.png", "height": SIDE, "width": SIDE})
+        shape = {"bbox": [x, y, side, side], "segmentation": [[x, y, x + side, y, x + side, y + side, x, y + side]]}
+        annotations.append({"id": index + 1, "image_id": index, "category_id": 1, "area": side**2, **shape})
+    labels = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "person"}]}
+    (folder / "labels.json").write_text(json.dumps(labels))
+
+
+def train_with_the_runner(folder):
+    """Then loads the checkpoint as a user would, and predicts."""
+    write_squares(folder)
+    config = small_config("mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py")
+    for loader in (config.train_dataloader, config.test_dataloader):
+        loader.update(num_workers=0, persistent_workers=False)
+        loader.dataset.update(data_root=str(folder), ann_file="labels.json", data_prefix={"img": ""})
+        next(step for step in loader.dataset.pipeline if step.type == "Resize").scale = (SIDE, SIDE)
+    config.update(val_cfg=None, val_dataloader=None, val_evaluator=None, param_scheduler=None, log_level="ERROR")
+    config.update(work_dir=str(folder / "work"), randomness={"seed": 0})
+    config.train_cfg.max_epochs, config.default_hooks.checkpoint.interval = 6, 6
+    config.optim_wrapper.clip_grad = {"max_norm": 10}
+    runner = Runner.from_cfg(config)
+    runner.train()
+    losses, _ = runner.message_hub.get_scalar("train/loss").data
+    model = init_detector(config, str(folder / "work/epoch_6.pth"), device="cpu")
+    return {
+        "losses": losses.tolist(),
+        "masks": list(inference_detector(model, str(folder / "0.png")).pred_instances.masks.shape),
+    }
+
+
+def compare_the_switch():
+    """With boxes that mmdet treats apart: some of no area, and some that cross the image's edge."""
+    torch.manual_seed(0)
+    corners = torch.rand(40, 2) * 60 - 1
+    boxes = torch.cat([corners, corners + torch.rand(40, 2) * 70], 1)
+    flat = boxes.clone()
+    flat[::7, 2] = flat[::7, 0]
+    head = MODELS.build({"type": "FCNMaskHead", "num_convs": 0, "in_channels": 1, "num_classes": 3})
+    meta = {"scale_factor": (0.7, 1.1), "ori_shape": (90, 110)}
+    with mylib.accelerate(check=True) as handle:
+        for mode in ("iou", "iof", "giou"):
+            for first, second in [(boxes, flat), (flat, flat), (boxes, boxes.flip(1))]:
+                bbox_overlaps(first, second[:9], mode)
+                bbox_overlaps(first, second, mode, is_aligned=True)
+        for rescale, threshold in [(True, 0.5), (False, 0.7), (True, 0.1), (True, -1)]:
+            masks, labels = 3 * torch.randn(40, 3, 28, 28), torch.arange(40) % 3
+            head._predict_by_feat_single(
+                masks, flat.clone(), labels, meta, Config({"mask_thr_binary": threshold}), rescale
+            )
+        _, failed = run_probes(handle, "mmdet")
+    calls = {name.rpartition(".")[2]: count for name, count in handle.calls.items()}
+    return {"calls": calls, "differences": [*map(str, handle.differences)], "failed": failed, "report": handle.report()}
+
+
+def outcome_of(function, *arguments):
+    try:
+        return function(*arguments)
+    except Exception:
+        return {"error": traceback.format_exc()}
+
+
+def main(folder):
+    init_default_scope("mmdet")
+    outcomes = {path.partition("/")[0]: outcome_of(predict_and_train, path) for path in MODEL_CHANGES}
+    outcomes |= {"switch": outcome_of(compare_the_switch), "runner": outcome_of(train_with_the_runner, folder)}
+    (folder / "outcomes.json").write_text(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
