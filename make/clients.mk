@@ -7,11 +7,6 @@ $(OLDER_CLIENTS): requirements/older-clients.txt | $(PYTHON)
 
 # The older releases hide those in the environment, and lack their plugins for pytest.
 test-older-clients: build $(OLDER_CLIENTS)
-<<<<<<< HEAD
-	PYTHONPATH=$(CURDIR):$(CURDIR)/$(OLDER_CLIENTS) $(PYTHON) -m pytest -q \
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR):$(CURDIR)/$(OLDER_CLIENTS) $(PYTHON) -m pytest -q \
 	  test/compat/test_probes.py test/compat/test_transformers.py test/compat/test_older_ultralytics.py \
 	  -k 'not (probe_passes and ultralytics)' $(ARGS)
-=======
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR):$(CURDIR)/$(OLDER_CLIENTS) $(PYTHON) -m pytest -q \
-	  test/compat/test_probes.py test/compat/test_transformers.py $(ARGS)
->>>>>>> 6ae906d (Keep Segment Anything's logits small in its pipeline, and test older clients)
