@@ -62,7 +62,19 @@ def test_awkward_boxes_and_scores(scene, threshold):
     scores = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1])[draw.indices(7, 90)]
     assert_as_on_the_cpu(ops.nms, boxes, scores, threshold)
     assert_as_on_the_cpu(ops.nms_rotated, turned(draw, boxes).float(), scores, threshold)
+    assert_as_on_the_cpu(ops.fast_nms, boxes, scores, threshold)
     assert_as_on_the_cpu(ops.soft_nms, boxes, scores, threshold, score_threshold=-math.inf, max_output=70)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_fast_nms_with_more_slices_than_blocks_for_each(order):
+    draw = Draw(order)
+    boxes, scores = SCENES["spread"](draw, 2300).float(), draw.normal(2300).round(decimals=1)
+    kept = assert_as_on_the_cpu(ops.fast_nms, boxes, scores, 0.1, draw.indices(2, 2300), order=order)
+    assert 0 < len(kept) < 2300
+    for metric in ("iou", "probiou"):
+        rotated = turned(draw, SCENES["piled"](draw, 300))
+        assert_as_on_the_cpu(ops.fast_nms, rotated, scores[:300], 0.6, None, 20, metric, order=order)
 
 
 def test_rotated_chunks():

@@ -1,10 +1,11 @@
-// nms, batched_nms, nms_rotated and multiclass_nms, which share one selection.
+// nms, batched_nms, nms_rotated and multiclass_nms, which share one selection, and fast_nms.
 #include "cuda/nms/nms.h"
 
 #include <torch/library.h>
 
 #include "cuda/base/host.h"
 #include "cuda/boxes/rotated_boxes.h"
+#include "cuda/nms/fast_nms.h"
 #include "cuda/nms/ranking.h"
 #include "ops/nms/arguments.h"
 #include "ops/nms/checks.h"
@@ -50,10 +51,19 @@ void select_in_order(Stream stream, NmsLists lists, const at::Tensor& order, con
   launch_nms(stream, lists, workspace.mutable_data_ptr());
 }
 
-at::Tensor select_boxes(const char* op, const at::Tensor& boxes, bool rotated, const at::Tensor& scores,
-                        const std::optional<at::Tensor>& idxs, double iou_threshold,
-                        std::optional<int64_t> max_output) {
-  checks::check_nms(op, boxes, rotated ? 5 : 4, scores, idxs, max_output);
+void drop_all_overlapped(Stream stream, NmsLists list, const at::Tensor& order, bool by_probiou) {
+  list.order = order.const_data_ptr<int64_t>();
+  const at::Tensor dropped = order.new_zeros({list.length}, at::kInt);
+  launch_drop_overlapped(stream, list, by_probiou, dropped.mutable_data_ptr<int32_t>());
+  const at::Tensor places = dropped.eq(0).cumsum(0);
+  launch_keep_undropped(stream, list, dropped.const_data_ptr<int32_t>(), places.const_data_ptr<int64_t>());
+}
+
+// The arguments are checked already.
+at::Tensor select_boxes(const at::Tensor& boxes, NmsMetric metric, const at::Tensor& scores,
+                        const std::optional<at::Tensor>& idxs, double iou_threshold, std::optional<int64_t> max_output,
+                        bool dropped_boxes_suppress = false) {
+  const bool rotated = metric == NmsMetric::kRotatedIou;
   const DeviceGuard guard(boxes);
   const at::Tensor kept = boxes.new_empty({output_limit(max_output, boxes.size(0))}, at::kLong);
   if (kept.numel() == 0) return kept;
@@ -71,23 +81,37 @@ at::Tensor select_boxes(const char* op, const at::Tensor& boxes, bool rotated, c
   lists.max_output = kept.numel();
   lists.kept = kept.mutable_data_ptr<int64_t>();
   lists.counts = count.mutable_data_ptr<int64_t>();
-  select_in_order(guard.stream(), lists, best_first(guard.stream(), scores));
+  const at::Tensor order = best_first(guard.stream(), scores);
+  if (dropped_boxes_suppress) {
+    drop_all_overlapped(guard.stream(), lists, order, metric == NmsMetric::kProbIou);
+  } else {
+    select_in_order(guard.stream(), lists, order);
+  }
   return kept.resize_({guard.read_back(lists.counts)});
 }
 
 at::Tensor nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold,
                std::optional<int64_t> max_output) {
-  return select_boxes("nms", boxes, false, scores, std::nullopt, iou_threshold, max_output);
+  checks::check_nms("nms", boxes, 4, scores, std::nullopt, max_output);
+  return select_boxes(boxes, NmsMetric::kIou, scores, std::nullopt, iou_threshold, max_output);
 }
 
 at::Tensor batched_nms(const at::Tensor& boxes, const at::Tensor& scores, const at::Tensor& idxs, double iou_threshold,
                        std::optional<int64_t> max_output) {
-  return select_boxes("batched_nms", boxes, false, scores, idxs, iou_threshold, max_output);
+  checks::check_nms("batched_nms", boxes, 4, scores, idxs, max_output);
+  return select_boxes(boxes, NmsMetric::kIou, scores, idxs, iou_threshold, max_output);
 }
 
 at::Tensor nms_rotated(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold,
                        const std::optional<at::Tensor>& idxs, std::optional<int64_t> max_output) {
-  return select_boxes("nms_rotated", boxes, true, scores, idxs, iou_threshold, max_output);
+  checks::check_nms("nms_rotated", boxes, 5, scores, idxs, max_output);
+  return select_boxes(boxes, NmsMetric::kRotatedIou, scores, idxs, iou_threshold, max_output);
+}
+
+at::Tensor fast_nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold,
+                    const std::optional<at::Tensor>& idxs, std::optional<int64_t> max_output, std::string_view metric) {
+  const NmsMetric kind = checks::check_fast_nms(boxes, scores, idxs, max_output, metric);
+  return select_boxes(boxes, kind, scores, idxs, iou_threshold, max_output, /*dropped_boxes_suppress=*/true);
 }
 
 auto multiclass_nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold, double score_threshold,
@@ -137,6 +161,7 @@ TORCH_LIBRARY_IMPL(mylib, CUDA, m) {
   m.impl("nms", TORCH_FN(nms));
   m.impl("batched_nms", TORCH_FN(batched_nms));
   m.impl("nms_rotated", TORCH_FN(nms_rotated));
+  m.impl("fast_nms", TORCH_FN(fast_nms));
   m.impl("multiclass_nms", TORCH_FN(multiclass_nms));
 }
 

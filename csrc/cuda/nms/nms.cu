@@ -6,10 +6,9 @@
 // boxes kept so far, and the one block then needs only the resulting bits.
 #include "cuda/nms/nms.h"
 
-#include "common/box_iou.h"
-#include "common/rotated_iou.h"
 #include "cuda/base/collective.cuh"
 #include "cuda/base/launch.cuh"
+#include "cuda/nms/overlap.cuh"
 
 namespace mylib::cuda {
 namespace {
@@ -21,26 +20,8 @@ constexpr int kMostKeptSlices = 64;
 constexpr int64_t kLongestShortOutput = 1024;
 
 template <typename Shape>
-struct alignas(16) Item {
-  Shape shape;
-  int64_t label;
-};
-
-template <typename T>
-__device__ bool overlap(const Box<T>& a, const Box<T>& b, T threshold, bool /*boxes_are_double*/) {
-  const bool meet = a.x1 < b.x2 && b.x1 < a.x2 && a.y1 < b.y2 && b.y1 < a.y2;
-  return (meet || threshold < 0) && box_iou(a, b) > threshold;
-}
-
-__device__ bool overlap(const RotatedBox& a, const RotatedBox& b, double threshold, bool boxes_are_double) {
-  return rounded_iou(rotated_iou(a, b), boxes_are_double) > threshold;
-}
-
-template <typename Shape>
 struct Selection : NmsLists {
-  using Threshold = std::conditional_t<std::is_same_v<Shape, Box<float>>, float, double>;
-
-  Threshold threshold;
+  ThresholdFor<Shape> threshold;
   Item<Shape>* kept_items;  // [lists, max_output]
   uint32_t* overlaps;  // [lists, kChunkWords, kChunk]: for each candidate of the chunk, the earlier ones it overlaps
   uint32_t* removed;   // [lists, kChunk]: whether a box from an earlier chunk suppresses it
@@ -208,7 +189,7 @@ bool is_short_output(const NmsLists& lists) {
 
 template <typename Shape>
 void select(Stream stream, const NmsLists& lists, void* workspace) {
-  Selection<Shape> s{lists, iou_threshold_as<typename Selection<Shape>::Threshold>(lists.iou_threshold),
+  Selection<Shape> s{lists, iou_threshold_as<ThresholdFor<Shape>>(lists.iou_threshold),
                      static_cast<Item<Shape>*>(workspace), nullptr, nullptr};
   if constexpr (!std::is_same_v<Shape, RotatedBox>) {
     if (is_short_output(lists)) {
@@ -229,12 +210,6 @@ void select(Stream stream, const NmsLists& lists, void* workspace) {
            begin, slices, kept_slices);
     launch(settle_chunk<Shape>, stream, grid_for_blocks(stream, s.lists, kTile), s, begin);
   }
-}
-
-template <typename Function>
-auto with_shape(ShapeKind kind, Function function) {
-  if (kind == ShapeKind::kRotatedBox) return function(RotatedBox{});
-  return kind == ShapeKind::kDoubleBox ? function(Box<double>{}) : function(Box<float>{});
 }
 
 template <typename T, typename Key>
