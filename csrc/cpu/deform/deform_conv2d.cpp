@@ -61,9 +61,9 @@ template <typename T>
 struct Convolution {
   Convolution(const deform::Arguments& arguments, const at::Tensor& output)
       : arguments(arguments),
-        plan(DeformPlan<T>::for_columns(deform::shape_of(arguments))),
+        plan(DeformPlan<T>::for_columns(arguments)),
         input(plan, arguments.input),
-        weight(dense<T>(arguments.weight)),
+        weight(plan.multiplies_bfloat16 ? arguments.weight.contiguous() : dense<T>(arguments.weight)),
         bias(dense<T>(arguments.bias)),
         result(plan, output) {}
 
@@ -74,13 +74,17 @@ struct Convolution {
       plan.fill(sums[i], round_up(pixels, plan.lanes), values ? values[i] : T(0));
   }
 
-  void add_products(Rows<T> sums, Span filters, int64_t pixels, Span channels, Rows<const T> columns,
-                    Lookahead ahead) const {
-    const Rows<const T> weights{weight.const_data_ptr<T>(), plan.shape.group_channels() * plan.shape.taps()};
-    plan.for_each_group(channels, filters, [&](Span rows, Span group, int64_t weight_column) {
-      plan.multiply(sums.from(group.first - filters.first), weights.from(group.first, weight_column),
-                    columns.from(rows.first), {group.count, pixels, rows.count}, /*accumulate=*/true, ahead);
-    });
+  void add_products(Multiplier<T>& multiply, Rows<T> sums, Span filters, int64_t pixels, Span channels,
+                    Rows<const T> columns, Lookahead ahead) const {
+    const auto with_weights = [&](const auto* data) {
+      const Rows<std::remove_pointer_t<decltype(data)>> weights{data, plan.shape.group_channels() * plan.shape.taps()};
+      plan.for_each_group(channels, filters, [&](Span rows, Span group, int64_t weight_column) {
+        multiply(sums.from(group.first - filters.first), weights.from(group.first, weight_column),
+                 columns.from(rows.first), {group.count, pixels, rows.count}, /*accumulate=*/true, ahead);
+      });
+    };
+    plan.multiplies_bfloat16 ? with_weights(weight.const_data_ptr<at::BFloat16>())
+                             : with_weights(weight.const_data_ptr<T>());
   }
 
   const deform::Arguments& arguments;
@@ -99,6 +103,7 @@ void convolve_by_strips(const Convolution<T>& call) {
 
   const auto work = [&](TaskQueue& tasks) {
     TileLoader<T> loader(plan, call.arguments);
+    Multiplier<T> multiply(plan);
     const Tile<T> columns(plan.chunk_channels * shape.taps(), plan.tile_pixels);
     const Tile<T> sums(shape.filters, spread_pitch(strips[0].count));
     for (int64_t task; tasks.next(task);) {
@@ -110,7 +115,7 @@ void convolve_by_strips(const Convolution<T>& call) {
           const Span pixels = piece(strip, plan.tile_pixels, tile);
           plan.sample(shape, loader.load(pixels, plan.offset_group_of(chunk)), call.input.map(channels),
                       columns.rows());
-          call.add_products(sums.rows().from(0, pixels.first - strip.first), filters, pixels.count, channels,
+          call.add_products(multiply, sums.rows().from(0, pixels.first - strip.first), filters, pixels.count, channels,
                             columns.rows(), next_reads(plan, call.input, loader, strip, chunk, tile));
         }
       }
@@ -143,6 +148,7 @@ void convolve_by_filters(const Convolution<T>& call) {
   const int64_t share = round_up(ceil_div(shape.filters * tiles, 4 * plan.threads()), kFiltersPerBlock);
   const int64_t shares = ceil_div(shape.filters, share);
   parallel_workers(tiles * shares, [&](TaskQueue& tasks) {
+    Multiplier<T> multiply(plan);
     const Tile<T> sums(share, plan.tile_pixels);
     for (int64_t task; tasks.next(task);) {
       const int64_t tile = task / shares;
@@ -151,7 +157,7 @@ void convolve_by_filters(const Convolution<T>& call) {
       call.start_sums(sums.rows(), filters, pixels.count);
       for (int64_t chunk = 0; chunk < chunks; ++chunk) {
         const Span channels = plan.channels_of(chunk);
-        call.add_products(sums.rows(), filters, pixels.count, channels, columns_of(tile, channels), {});
+        call.add_products(multiply, sums.rows(), filters, pixels.count, channels, columns_of(tile, channels), {});
       }
       call.result.write_planes(sums.rows(), filters, pixels);
     }
@@ -163,8 +169,8 @@ void convolve(const deform::Arguments& arguments, const at::Tensor& output) {
   const Convolution<T> call(arguments, output);
   const int64_t threads = call.plan.threads(), narrowest_strip = std::max(kNarrowestStrip, call.plan.panel_width);
   const bool few_pixels = threads > 1 && call.plan.all_pixels().count < threads * narrowest_strip;
-  few_pixels&& call.plan.shape.group_filters() >= kFiltersWorthSplitting ? convolve_by_filters(call)
-                                                                         : convolve_by_strips(call);
+  const bool splits_filters = few_pixels && call.plan.shape.group_filters() >= kFiltersWorthSplitting;
+  splits_filters ? convolve_by_filters(call) : convolve_by_strips(call);
 }
 
 // With one filter for each channel, and vectors of channels that share offsets, samples are summed without columns.

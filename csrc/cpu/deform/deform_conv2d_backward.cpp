@@ -44,6 +44,7 @@ void backward_weight(const DeformPlan<T>& plan, const Arguments& arguments, cons
 
   const auto work = [&](TaskQueue& tasks) {
     TileLoader<T> loader(plan, arguments);
+    Multiplier<T> multiply(plan);
     const Tile<T> columns(chunk_rows, plan.tile_pixels), sums(chunk_rows, pitch),
         earlier(slices > 1 ? chunk_rows : 0, pitch);
     const int64_t grad_rows = few_filters ? plan.most_chunk_filters() : plan.tile_pixels;
@@ -74,8 +75,9 @@ void backward_weight(const DeformPlan<T>& plan, const Arguments& arguments, cons
           if (few_filters) {
             plan.add_row_products(sums.rows(rows.first), columns.rows(rows.first), grad_tile.rows(filter), size);
           } else {
-            plan.multiply(sums.rows(rows.first), columns.rows(rows.first), grad_tile.rows().from(0, filter), size,
-                          /*accumulate=*/true, ahead);
+            multiply(sums.rows(rows.first), Rows<const T>(columns.rows(rows.first)), grad_tile.rows().from(0, filter),
+                     size,
+                     /*accumulate=*/true, ahead);
           }
         });
       }
@@ -124,7 +126,8 @@ void backward(const at::Tensor& grad_output, const Arguments& arguments, const G
   const deform::Shape shape = deform::shape_of(arguments);
   // Chunks are the tasks here, so a small batch of few channels takes narrow ones.
   const int64_t share = shape.images * shape.channels / kEnoughTasks;
-  const auto plan = DeformPlan<T>::for_columns(shape, std::clamp<int64_t>(share - share % 16, 16, kMaxChunkChannels));
+  const auto plan =
+      DeformPlan<T>::for_columns(arguments, std::clamp<int64_t>(share - share % 16, 16, kMaxChunkChannels));
   const PixelTensor<T> grad(plan, grad_output);
 
   const bool positions = results[deform::kOffset].defined() || results[deform::kMask].defined();

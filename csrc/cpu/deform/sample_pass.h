@@ -106,9 +106,12 @@ class SamplePass {
   // A thread's scratch.
   struct Worker {
     explicit Worker(const SamplePass& pass)
-        : loader(pass.plan_, pass.arguments_), grad_tile(pass.plan_.most_chunk_filters(), pass.plan_.tile_pixels) {}
+        : loader(pass.plan_, pass.arguments_),
+          multiply(pass.plan_),
+          grad_tile(pass.plan_.most_chunk_filters(), pass.plan_.tile_pixels) {}
 
     TileLoader<T> loader;
+    Multiplier<T> multiply;
     Tile<T> grad_tile;
   };
 
@@ -120,9 +123,9 @@ class SamplePass {
     grad_.read_planes(worker.grad_tile.rows(), chunk_filters, pixels);
     Lookahead ahead = worker.loader.lookahead(pixels, part.offset_group);
     plan_.for_each_group(part.channels, [&](Span rows, Span filters, int64_t) {
-      plan_.multiply(column_grads.from(rows.first), weights.from(rows.first),
-                     worker.grad_tile.rows(filters.first - chunk_filters.first),
-                     {rows.count, pixels.count, filters.count}, /*accumulate=*/false, ahead);
+      worker.multiply(column_grads.from(rows.first), weights.from(rows.first),
+                      worker.grad_tile.rows(filters.first - chunk_filters.first),
+                      {rows.count, pixels.count, filters.count}, /*accumulate=*/false, ahead);
     });
     std::fill(positions[0], positions[position_rows_], T(0));
     if (grad_offset_.defined()) target.offsets = positions;

@@ -13,6 +13,14 @@ constexpr int64_t kColumnBytes = 160 << 10;  // with a tile of the output, well 
 constexpr int64_t kCopyPixels = 512;
 constexpr double kThreadedWork = 2e5;  // in multiply-adds; a sample costs about 32
 
+// The instructions take the weights in pairs, and a small product does not repay rounding its operands.
+bool suits_bfloat16(const deform::Shape& shape) {
+  constexpr int64_t kFewestFilters = 32, kLeastDepth = 32;
+  const int64_t channels = std::min(shape.group_channels(), shape.offset_group_channels());
+  const bool in_pairs = shape.group_channels() % 2 == 0 && shape.offset_group_channels() % 2 == 0;
+  return in_pairs && shape.group_filters() >= kFewestFilters && channels * shape.taps() >= kLeastDepth;
+}
+
 }  // namespace
 
 template <typename T>
@@ -34,12 +42,16 @@ DeformKernels<T>::DeformKernels() {
 }
 
 template <typename T>
-DeformPlan<T> DeformPlan<T>::for_columns(const deform::Shape& shape, int64_t most_chunk_channels) {
+DeformPlan<T> DeformPlan<T>::for_columns(const deform::Arguments& arguments, int64_t most_chunk_channels) {
+  const deform::Shape shape = deform::shape_of(arguments);
   const int64_t lines = std::max<int64_t>(1, kChunkRows / shape.taps() / kChannelsPerLine);
   const int64_t channels = std::min({lines * kChannelsPerLine, most_chunk_channels, shape.offset_group_channels()});
   const int64_t panel = DeformKernels<T>().panel_width, fitting = kColumnBytes / (channels * shape.taps() * sizeof(T));
   const int64_t panels = std::min(fitting, panel < 32 ? 96 : kMaxTilePixels) / panel;
-  return {shape, channels, std::max<int64_t>(1, panels) * panel};
+  DeformPlan plan(shape, channels, std::max<int64_t>(1, panels) * panel);
+  plan.multiplies_bfloat16 =
+      arguments.input.scalar_type() == at::kBFloat16 && suits_bfloat16(shape) && BFloat16Product::is_available();
+  return plan;
 }
 
 template <typename T>

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 
+#include "cpu/base/bfloat16_product.h"
 #include "cpu/base/parallel.h"
 #include "cpu/base/scratch.h"
 #include "cpu/base/simd/matrix_tiles.h"
@@ -60,7 +61,7 @@ struct DeformPlan : DeformKernels<T> {
   DeformPlan(const deform::Shape& shape, int64_t most_chunk_channels, int64_t most_tile_pixels);
 
   // A plan whose columns fit the cache.
-  static DeformPlan for_columns(const deform::Shape& shape, int64_t most_chunk_channels = kMaxChunkChannels);
+  static DeformPlan for_columns(const deform::Arguments& arguments, int64_t most_chunk_channels = kMaxChunkChannels);
 
   Span all_pixels() const { return {0, shape.images * shape.output_area()}; }
   int64_t chunk_count() const { return shape.offset_groups * chunks_per_offset_group; }
@@ -96,7 +97,28 @@ struct DeformPlan : DeformKernels<T> {
 
   deform::Shape shape;
   int64_t chunk_channels, chunks_per_offset_group, tile_pixels;
-  bool threaded;
+  bool threaded, multiplies_bfloat16 = false;
+};
+
+// One thread's products, in the type that the plan chose.
+template <typename T>
+class Multiplier {
+ public:
+  explicit Multiplier(const DeformPlan<T>& plan) : plan_(plan) {}
+
+  // `a` may be stored as bfloat16 if the plan multiplies that.
+  template <typename Stored>
+  void operator()(Rows<T> c, Rows<const Stored> a, Rows<const T> b, ProductSize size, bool accumulate,
+                  Lookahead& ahead) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (plan_.multiplies_bfloat16) return narrow_.multiply(c, a, b, size, accumulate);
+    }
+    if constexpr (std::is_same_v<T, Stored>) plan_.multiply(c, a, b, size, accumulate, ahead);
+  }
+
+ private:
+  const DeformPlan<T>& plan_;
+  BFloat16Product narrow_;
 };
 
 // Room for `count` values in whole vectors, and not a multiple of a size that would crowd rows into few cache sets.

@@ -112,6 +112,37 @@ def test_many_tiles_give_the_same_bits_on_any_threads(name):
         assert_identical(results(arguments), serial)
 
 
+# Shapes with enough filters for a CPU's bfloat16 instructions.
+WIDE = {
+    "an odd number of pixels": ((1, 34, 9, 15), 33),
+    "several strips": ((2, 16, 30, 31), 48),
+    "few pixels": ((1, 40, 5, 5), 150),
+    "groups": ((1, 72, 6, 7), 70, 3, 2),
+    "one tap": ((2, 66, 7, 9), 40, 1),
+    "odd channels": ((1, 35, 6, 7), 40),
+}
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_bfloat16_products_match_the_reference_on_any_threads(name, monkeypatch):
+    arguments = map_tensors(lambda tensor: tensor.bfloat16(), call(*WIDE[name]))
+    assert_agrees_with_reference(arguments)
+    torch.set_num_threads(1)
+    serial = results(arguments)
+    for threads in (2, 3, 16):
+        torch.set_num_threads(threads)
+        assert_identical(results(arguments), serial)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert_agrees_with_reference(arguments)
+
+
+def test_a_nan_with_every_bit_set_is_not_rounded_to_zero():
+    arguments = map_tensors(lambda tensor: tensor.bfloat16(), call((1, 16, 5, 5), 32))
+    arguments["mask"] = arguments["mask"].float()
+    arguments["mask"].view(torch.int32)[0, 0, 2, 2] = 2**31 - 1
+    assert ops.deform_conv2d(**arguments).isnan().nonzero()[:, 2:].tolist() == [[2, 2]] * 32
+
+
 def test_each_choice_of_gradients_gives_those_and_no_others(device):
     a = call((2, 20, 6, 5), 7, device=device)
     grad = torch.randn(2, 7, 6, 5, device=device)

@@ -128,6 +128,13 @@ C10_NOINLINE void multiply_band(Rows<T> c, Rows<const T> a, Rows<const T> b, int
   }
 }
 
+// To the nearest, and even among two, in the upper half of the word.
+C10_ALWAYS_INLINE uint32_t as_bfloat16(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof(bits));
+  return value != value ? 0x7fc00000 : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+}
+
 }  // namespace
 
 template <Isa isa, typename T>
@@ -177,6 +184,18 @@ void MatrixKernels<isa, T>::write(StoredMatrix target, Rows<const T> source, int
       }
     }
   });
+}
+
+template <Isa isa, typename T>
+void MatrixKernels<isa, T>::pair_rows(Rows<uint32_t> target, Rows<const T> source, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; row += 2) {
+    const bool has_partner = row + 1 < rows;
+    const T *upper = source[row], *lower = source[row + has_partner];
+    const uint32_t kept = has_partner ? ~0u : 0;
+    uint32_t* pairs = target[row / 2];
+#pragma omp simd
+    for (int64_t i = 0; i < columns; ++i) pairs[i] = as_bfloat16(upper[i]) >> 16 | (as_bfloat16(lower[i]) & kept);
+  }
 }
 
 template <Isa isa, typename T>

@@ -54,6 +54,9 @@ struct MatrixKernels {
   static void read(Rows<T> target, StoredMatrix source, int64_t rows, int64_t columns);
   static void write(StoredMatrix target, Rows<const T> source, int64_t rows, int64_t columns);
 
+  // Rounds to bfloat16, and puts each value of an even row in one word with the one below it, or with 0 in the last.
+  static void pair_rows(Rows<uint32_t> target, Rows<const T> source, int64_t rows, int64_t columns);
+
   // c = a b, or c += a b. n is rounded up to whole vectors, for which b and c must have room. The value of an element
   // does not depend on m, n or its place in the matrix.
   static void multiply(Rows<T> c, Rows<const T> a, Rows<const T> b, ProductSize size, bool accumulate,
