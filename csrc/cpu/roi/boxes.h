@@ -10,6 +10,9 @@
 namespace mylib::cpu {
 
 struct PlacedBox {
+  PlacedBox() {}  // leaves the members unset, so that sizing a list costs nothing
+  PlacedBox(int64_t image, uint32_t row = 0, float top = 0) : image(image), row(row), top(top) {}
+
   int64_t image;  // counted through the maps: map * batch + image
   uint32_t row;
   float top;

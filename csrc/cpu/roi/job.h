@@ -31,8 +31,9 @@ struct RoiJob {
   int64_t batch, channels, rows, columns;     // the last three of the pooled tensor
   c10::SmallVector<RoiFrame, 5> frames = {};  // of each map
 
-  // These three are only for the boxes that go through taps.
-  int64_t lanes = 0;  // of the kernels' vectors
+  // These four are only for the boxes that go through taps.
+  bool with_planes = false;  // a map may take the planes kernels
+  int64_t lanes = 0;         // of the kernels' vectors
   c10::SmallVector<RoiMap, 5> maps = {};
   bool adds = false;  // the gradient already holds zeros, or other boxes' share
 

@@ -13,6 +13,11 @@ constexpr double kCostToTransposeColumn = 8;
 constexpr double kCostOfSampleInTile = 12;
 constexpr double kCostToTilePixel = 30;
 
+// Boxes that read a small map many times over repay a tile in any case, as it stays in cache and takes the widest
+// vectors.
+constexpr int64_t kMostCachedPixels = 1 << 14, kWidestLanes = 16;
+constexpr double kLeastReadsOfPixel = 3;
+
 bool has_adjacent_channels(const at::Tensor& map) {
   const bool even_pixels = map.size(2) == 1 || map.size(3) == 1 || map.stride(2) == map.size(3) * map.stride(3);
   return even_pixels && (map.stride(1) == 1 || map.size(1) == 1);
@@ -20,7 +25,7 @@ bool has_adjacent_channels(const at::Tensor& map) {
 
 RoiMap layout_by_strides(const RoiJob& job, const at::Tensor& map) {
   const int64_t height = map.size(2), width = map.size(3);
-  const bool sensitive = job.options.position_sensitive, has_plane_kernel = !job.is_rotated() && width >= job.lanes;
+  const bool sensitive = job.options.position_sensitive, has_plane_kernel = job.with_planes && width >= job.lanes;
   if (has_plane_kernel && map.stride(3) == 1) return {map, RoiLayout::kPlanes};
   if (has_adjacent_channels(map)) return {map, RoiLayout::kPixels};
   const bool narrow = !job.is_rotated() && width < job.lanes && !sensitive;
@@ -59,11 +64,24 @@ void tile_sparsely_sampled_maps(RoiJob& job, BoxList boxes) {
   }
 }
 
+bool is_read_densely(const RoiJob& job, BoxList boxes, const at::Tensor& map) {
+  const int64_t pixels = map.size(2) * map.size(3);
+  const bool fills_vectors = job.channels % kWidestLanes == 0 || job.channels > 4 * kWidestLanes;
+  if (!fills_vectors || pixels > kMostCachedPixels || job.options.position_sensitive || !map.is_contiguous())
+    return false;
+  double reads = 0;
+  job.with_coordinates([&](auto coordinates_of) {
+    for (const PlacedBox& box : boxes) reads += job.frames[0].reads_of(coordinates_of(box)).total();
+  });
+  return reads > kLeastReadsOfPixel * pixels * job.batch;
+}
+
 }  // namespace
 
-bool may_use_planes(at::TensorList maps, const roi::Options& options) {
+bool may_use_planes(const RoiJob& job, BoxList boxes, at::TensorList maps) {
   const auto is_planar = [](const at::Tensor& map) { return map.stride(3) == 1 || !has_adjacent_channels(map); };
-  return options.method != roi::Method::kRotated && std::any_of(maps.begin(), maps.end(), is_planar);
+  if (job.is_rotated() || std::none_of(maps.begin(), maps.end(), is_planar)) return false;
+  return maps.size() > 1 || !is_read_densely(job, boxes, maps[0]);
 }
 
 void choose_layouts(RoiJob& job, BoxList boxes, at::TensorList maps) {

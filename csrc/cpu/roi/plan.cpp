@@ -182,8 +182,8 @@ void fetch_fresh_pages(const at::Tensor& output) {
 template <typename T>
 void run_through_taps(RoiJob& job, BoxList boxes, at::TensorList maps, const at::Tensor& pooled,
                       const at::Tensor& argmax) {
-  const roi::Options& options = job.options;
-  const auto kernels = Kernels<T>::choose(may_use_planes(maps, options), options.position_sensitive, job.backward);
+  job.with_planes = may_use_planes(job, boxes, maps);
+  const auto kernels = Kernels<T>::choose(job.with_planes, job.options.position_sensitive, job.backward);
   job.lanes = kernels.lanes;
   choose_layouts(job, boxes, maps);
   const std::vector<Wave> waves = cut_into_waves<T>(job, boxes);

@@ -42,8 +42,12 @@ void RoiSchedule::group_by_count(BoxList boxes, int64_t wanted_tasks) {
     const int64_t image = boxes[first].image;
     const RoiLayout layout = job_.map_of(image).layout;
     const int64_t slices = ceil_div(job_.channels, widest_slice(layout)) * bin_ranges(layout);
-    const bool tiled_whole = layout == RoiLayout::kTiled && !job_.is_rotated();  // each part would need its own tile
-    const int64_t most = tiled_whole ? count : ceil_div(count, ceil_div(wanted_tasks, slices));
+    // Each part of a map that is tiled whole needs a tile of its own, so there are only as many as keep the threads
+    // busy.
+    const bool tiled_whole = layout == RoiLayout::kTiled && !job_.is_rotated();
+    const int64_t parts = tiled_whole ? ceil_div(wanted_tasks, kTasksPerThread * ceil_div(job_.channels, job_.lanes))
+                                      : ceil_div(wanted_tasks, slices);
+    const int64_t most = ceil_div(count, parts);
     while (end < count && end - first < most && boxes[end].image == image) ++end;
     add_group(image, {0, job_.frame_of(image).height}, boxes.slice(first, end - first));
   }

@@ -14,6 +14,7 @@ constexpr double kCostOfSample = 4, kCostOfPixel = 1.2, kCostOfValue = 3;
 constexpr double kCostOfTaps = 120, kCostOfTapList = 10, kCostOfLine = 25, kCostOfSensitiveBin = 25;
 constexpr int64_t kChannelsPerLine = 8;
 constexpr int64_t kValuesPerTask = 512;
+constexpr int64_t kMostUnlistedSamples = 4;
 
 // The most samples or pixels that a small box reads in one channel.
 double most_reads(const RoiJob& job) {
@@ -24,6 +25,12 @@ double most_reads(const RoiJob& job) {
                          lines * (sensitive ? ceil_div(job.channels, kChannelsPerLine) : 1);
   return (by_taps / job.channels - job.bins() * kCostOfValue) /
          (job.frames[0].is_sampled() ? kCostOfSample : kCostOfPixel);
+}
+
+bool has_few_samples(const RoiJob& job) {
+  const int64_t ratio = job.options.sampling_ratio;
+  return job.frames[0].has_fixed_samples() && !job.frames[0].centred && job.coordinates.scalar_type() == at::kFloat &&
+         job.channels * job.bins() * ratio * ratio <= kMostUnlistedSamples;
 }
 
 // The bilinear samples of a box that lie on its map.
@@ -93,6 +100,48 @@ class Samples {
   std::vector<int64_t> starts_;  // of each row of bins, and then of each column
   std::vector<Pair> pairs_;
   T share_ = 0;
+};
+
+// The same sums for a box of so few samples that listing them would cost more than it saves.
+template <typename T>
+class UnlistedSamples {
+ public:
+  explicit UnlistedSamples(const RoiJob&) {}
+
+  template <typename G>
+  C10_ALWAYS_INLINE void locate(const G* box, const RoiFrame& frame, int64_t row_stride, int64_t column_stride) {
+    y_ = {roi::SampleAxis<T>::between(box[1], box[3], T(frame.scale), frame.rows, frame.options), frame.height,
+          row_stride};
+    x_ = {roi::SampleAxis<T>::between(box[0], box[2], T(frame.scale), frame.columns, frame.options), frame.width,
+          column_stride};
+    ratio_ = frame.options.sampling_ratio;
+  }
+
+  C10_ALWAYS_INLINE T pool(const T* plane, int64_t row, int64_t column, uint32_t*) const {
+    const T share = 1 / T(ratio_ * ratio_);
+    T sum = 0;
+    for (int64_t i = 0; i < ratio_; ++i) {
+      for (int64_t j = 0; j < ratio_; ++j) {
+        roi::Neighbours<T> y, x;
+        if (!y.locate(y_.samples.position(row, i), y_.extent) || !x.locate(x_.samples.position(column, j), x_.extent))
+          continue;
+        const auto across = [&](const T* line) {
+          return (1 - x.high_weight) * line[x.low * x_.stride] + x.high_weight * line[x.high * x_.stride];
+        };
+        sum += (1 - y.high_weight) * share * across(plane + y.low * y_.stride) +
+               y.high_weight * share * across(plane + y.high * y_.stride);
+      }
+    }
+    return sum;
+  }
+
+ private:
+  struct Axis {
+    roi::SampleAxis<T> samples;
+    int64_t extent, stride;
+  };
+  Axis y_{}, x_{};
+  int64_t ratio_ = 0;
 };
 
 // The whole pixels in each bin of a box.
@@ -237,6 +286,9 @@ void sample(const RoiJob& job, BoxList boxes, at::TensorList maps, const at::Ten
     return (sampled ? spread<Samples<T>, T> : spread<WholePixels<T>, T>)(job, boxes, maps, grad.const_data_ptr<T>());
   }
   auto* pixels = argmax.defined() ? static_cast<uint32_t*>(argmax.mutable_data_ptr()) : nullptr;
+  if constexpr (std::is_same_v<Stored, float>) {
+    if (has_few_samples(job)) return pool<UnlistedSamples<T>>(job, boxes, maps, pooled.mutable_data_ptr<T>(), nullptr);
+  }
   (sampled ? pool<Samples<T>, Stored> : pool<WholePixels<T>, Stored>)(job, boxes, maps,
                                                                       pooled.mutable_data_ptr<Stored>(), pixels);
 }

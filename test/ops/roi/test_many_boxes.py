@@ -39,6 +39,23 @@ def test_small_boxes_among_large_ones_match_the_reference(name, channels, size, 
     record.assert_matches(on_threads(2, name, arguments), record.expected(arguments), arguments)
 
 
+@pytest.mark.parametrize(("name", "ratio"), [("roi_align", -1), ("roi_align", 2), ("roi_pool", -1)])
+@pytest.mark.parametrize(("channels", "size"), [(16, [3, 2]), (70, [9, 8])])
+def test_a_map_that_is_read_many_times_over_matches_the_reference(name, ratio, channels, size):
+    """It is pooled from a tile, or from several if threads are many."""
+    arguments, record = sample(name, (2, channels, 11, 19), 60, 30, size, ratio=ratio), all_records()[name]
+    serial = on_threads(1, name, arguments)
+    record.assert_matches(serial, record.expected(arguments), arguments)
+    assert_identical(on_threads(12, name, arguments), serial)
+
+
+@pytest.mark.parametrize("name", ["roi_align", "ps_roi_align"])
+@pytest.mark.parametrize(("channels", "size", "ratio"), [(1, [1, 1], 1), (1, [1, 1], 2), (2, [2, 1], 1)])
+def test_boxes_of_a_few_samples_match_the_reference(name, channels, size, ratio):
+    arguments, record = sample(name, (2, channels, 9, 14), 80, 20, size, ratio=ratio), all_records()[name]
+    record.assert_matches(on_threads(2, name, arguments), record.expected(arguments), arguments)
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("channels", "width"), [(3, 50), (19, 50), (19, 5)])
 @each_layout

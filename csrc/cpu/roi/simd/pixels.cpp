@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "common/host_device.h"
+#include "cpu/base/simd/prefetch.h"
 #include "cpu/roi/simd/kernels.h"
 #include "cpu/roi/simd/reducers.h"
 
@@ -111,6 +112,35 @@ struct Pixels {
   }
 };
 
+// Fetches the stretches of the pooled tensor that a round will write, a few with each of its bins.
+template <typename T>
+class WriteAhead {
+ public:
+  WriteAhead(const RoiTask<T>& task, int64_t offset, int64_t channels, int64_t bins)
+      : pooled_(static_cast<const char*>(task.pooled)),
+        argmax_(task.argmax),
+        item_(c10::elementSize(task.dtype)),
+        next_(offset) {
+    const bool adjoin = bins == task.bin_count();
+    stride_ = adjoin ? channels : task.bin_count();
+    length_ = adjoin ? channels : bins;
+    per_bin_ = adjoin ? 1 : ceil_div(channels, bins);
+    end_ = offset + channels * task.bin_count();
+  }
+
+  C10_ALWAYS_INLINE void step() {
+    for (int64_t i = 0; i < per_bin_ && next_ < end_; ++i, next_ += stride_) {
+      prefetch(pooled_, next_ * item_, length_ * item_);
+      if (argmax_) prefetch(argmax_, next_, length_);
+    }
+  }
+
+ private:
+  const char* pooled_;
+  const uint32_t* argmax_;
+  int64_t item_, next_, end_, stride_, length_, per_bin_;
+};
+
 template <typename T, typename Reducer, typename Stored>
 C10_NOINLINE void pool_pixels(const Pixels<T>& pixels, Reducer reducer, const Stored* source) {
   constexpr int64_t L = kLanes<T>;
@@ -119,7 +149,10 @@ C10_NOINLINE void pool_pixels(const Pixels<T>& pixels, Reducer reducer, const St
   if constexpr (Reducer::kParts == 2) reducer.pixels_at = pixels.kPartSize;
   for_each_round<T>(task, [&](const RoiTaps<T>& roi, int64_t first_bin, Items<BinTaps<T>> bins) {
     pixels.for_each_vector_group([&](auto n, int64_t channel, auto lanes) {
+      WriteAhead<T> ahead(task, task.pooled_offset(roi, task.channels.begin + channel) + first_bin, n() * L,
+                          bins.size());
       for (int64_t bin = 0; bin < bins.size(); ++bin) {
+        ahead.step();
         reduce<n()>(reducer, bins.first[bin], pixels.pooled + bin * L, kBinsPerRound * L,
                     [&](auto& state, Tap<T> tap, int i) {
                       reducer.add(state, load_as<T>(source + tap.index * stride + channel + i * L, lanes), tap);

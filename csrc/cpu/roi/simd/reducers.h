@@ -38,6 +38,14 @@ struct Maximum {
   void store(T* target, const State& best) const { best.store(target); }
 };
 
+template <typename T>
+C10_ALWAYS_INLINE Vec<T> where_greater(Vec<T> a, Vec<T> b, Vec<T> yes, Vec<T> no) {
+#if defined(CPU_CAPABILITY_AVX512)  // at::vec would turn the mask into a vector and back
+  if constexpr (std::is_same_v<T, float>) return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_GT_OQ), no, yes);
+#endif
+  return Vec<T>::blendv(no, yes, a > b);
+}
+
 // Also finds the first pixel that holds the maximum, and stores its bits `pixels_at` elements after the value.
 template <typename T>
 struct ArgMaximum {
@@ -58,7 +66,7 @@ struct ArgMaximum {
   }
   void add(State& best, Vec<T> values, Tap<T> tap) const {
     const Vec<Int> pixels = Vec<Int>(Int(first_pixel + tap.index * pixels_per_index - kBias)) + lane_pixels;
-    best.pixel = Vec<T>::blendv(best.pixel, at::vec::cast<T>(pixels), values > best.value);
+    best.pixel = where_greater(values, best.value, at::vec::cast<T>(pixels), best.pixel);
     Maximum<T>().add(best.value, values, tap);
   }
   void merge(State& best, const T* partial, Tap<T> tap) const {
