@@ -24,6 +24,8 @@ def _accept_numpy_names(function: Callable[..., _Result]) -> Callable[..., _Resu
 
     @functools.wraps(function)
     def renaming(*args: Any, **keywords: Any) -> _Result:
+        if not keywords:
+            return function(*args)
         for alias, name in _NUMPY_NAMES.items():
             if alias in keywords:
                 if name in keywords:
@@ -36,7 +38,7 @@ def _accept_numpy_names(function: Callable[..., _Result]) -> Callable[..., _Resu
 
 def _plain(dim: Any) -> Any:
     """The dispatcher takes a numpy integer inside a list, but not alone."""
-    return int(dim) if not isinstance(dim, int) and isinstance(dim, Integral) else dim
+    return int(dim) if not isinstance(dim, (int, tuple, list)) and isinstance(dim, Integral) else dim
 
 
 # Only as Optional[BroadcastingList1[int]] does TorchScript take an int, a tuple or a list for `dim`.

@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <vector>
 
 #include "cpu/base/task_clock.h"
 
@@ -111,6 +112,24 @@ void parallel_tasks(int64_t task_count, c10::function_ref<void(int64_t)> run_tas
     for (int64_t task; tasks.next(task);) run_task(task);
   };
   parallel_workers(task_count, drain, threaded);
+}
+
+void parallel_stretches(int64_t task_count, c10::function_ref<void(int64_t)> run_task, bool threaded) {
+  const int64_t threads = threaded ? std::min(task_count, thread_count()) : 1;
+  if (threads <= 1 || task_clock::pretended_threads()) return parallel_tasks(task_count, run_task, threaded);
+  struct alignas(64) Stretch {
+    std::atomic<int64_t> taken{0};
+  };
+  std::vector<Stretch> stretches(threads);
+  const auto work = [&] {
+    for (int64_t step = 0, own = at::get_thread_num(); step < threads; ++step) {
+      const int64_t stretch = (own + step) % threads;
+      const int64_t first = task_count * stretch / threads, count = task_count * (stretch + 1) / threads - first;
+      std::atomic<int64_t>& taken = stretches[stretch].taken;
+      for (int64_t task; taken.load() < count && (task = taken++) < count;) run_task(first + task);
+    }
+  };
+  avoiding_a_dead_pool([&] { on_threads(threads, work); });
 }
 
 }  // namespace mylib::cpu

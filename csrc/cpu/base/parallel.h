@@ -37,4 +37,8 @@ void parallel_workers(int64_t task_count, c10::function_ref<void(TaskQueue&)> wo
 
 void parallel_tasks(int64_t task_count, c10::function_ref<void(int64_t)> run_task, bool threaded = true);
 
+// For tasks that go through memory in order. Each thread starts on the stretch that torch's own kernels would give it,
+// which may still be in its cache, and then helps the others with theirs.
+void parallel_stretches(int64_t task_count, c10::function_ref<void(int64_t)> run_task, bool threaded = true);
+
 }  // namespace mylib::cpu

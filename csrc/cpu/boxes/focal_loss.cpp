@@ -26,7 +26,7 @@ double run(const FocalCall& call, const FocalProblem& problem, FocalPart part) {
   const int64_t count = call.inputs.numel();
   const int64_t length = std::clamp(round_up(count / kTasksWanted, kShortestTask), kShortestTask, kLongestTask);
   std::vector<double> sums(ceil_div(count, length));
-  parallel_tasks(sums.size(), [&](int64_t task) {
+  parallel_stretches(sums.size(), [&](int64_t task) {
     sums[task] = with_compute_type(call.compute_type(), [&](auto zero) {
       return with_isa([&](auto isa) {
         return FocalKernels<isa(), decltype(zero)>::run(problem, part, task * length,

@@ -241,7 +241,8 @@ void select_together(const Rules& rules, int64_t first, int64_t count, const Fin
   const int64_t pieces = std::clamp<int64_t>(scores / kLeastScoresInPiece, 1, tasks_per_image);
   std::vector<ImageSelector<T>> images;
   for (int64_t i = 0; i < count; ++i) images.emplace_back(rules, first + i, pieces);
-  parallel_tasks(count * pieces, [&](int64_t task) { images[task / pieces].filter_piece(task % pieces); }, threaded);
+  parallel_stretches(
+      count * pieces, [&](int64_t task) { images[task / pieces].filter_piece(task % pieces); }, threaded);
   parallel_tasks(count, [&](int64_t i) { images[i].join_pieces(); }, threaded);
   while (std::any_of(images.begin(), images.end(), [](const auto& image) { return image.round(); })) {
     const auto has_work = [](const auto& image) { return image.round() && image.round()->is_worth_threads(); };
@@ -297,7 +298,7 @@ Detections detect_all(const at::Tensor& boxes, const at::Tensor& scores, double 
     const auto detect = [&](int64_t task) {
       select_together<decltype(zero)>(rules, task * together, together, finish);
     };
-    parallel_tasks(images / together, detect, scores.numel() >= kScoresWorthThreads);
+    parallel_stretches(images / together, detect, scores.numel() >= kScoresWorthThreads);
   });
   return detections;
 }

@@ -9,11 +9,10 @@ namespace mylib::cpu {
 namespace {
 
 constexpr int64_t kCacheLine = 64;
-constexpr int64_t kTileBytes = 16 << 10;     // of adjacent input; the backward finds it in cache on its second pass
-constexpr int64_t kTaskBytes = 64 << 10;     // the least that is worth handing to a thread
-constexpr int64_t kOwnCacheBytes = 1 << 20;  // of one core
-constexpr int64_t kBatchesPerThread = 8;
-constexpr int64_t kSmallBlock = 64;  // elements; below this, calling the kernel costs more than running it
+constexpr int64_t kTileBytes = 16 << 10;    // of adjacent input; the backward finds it in cache on its second pass
+constexpr int64_t kTaskBytes = 64 << 10;    // the least that is worth handing to a thread
+constexpr int64_t kBatchesPerThread = 128;  // short, as one that is taken over comes from another core's cache
+constexpr int64_t kSmallBlock = 64;         // elements; below this, calling the kernel costs more than running it
 
 void move_longest_to_front(checks::ReduceAxes& axes) {
   const auto longest = std::max_element(axes.begin(), axes.end(), [](auto& a, auto& b) { return a.size < b.size; });
@@ -50,9 +49,7 @@ ReducePlan::ReducePlan(checks::ReduceLayout layout, int64_t element_size, bool b
 
   const int64_t task_size = kTaskBytes / element_size, threads = thread_count();
   threaded_ = kept_count * reduced_count_ >= 2 * task_size;
-  // Torch's kernels give each thread one stretch. If that fits a core's cache, it is likely to be there still.
-  const bool cached = !backward && kept_count * reduced_count_ * element_size <= threads * kOwnCacheBytes;
-  if (threaded_) batches_ = cached ? threads : kBatchesPerThread * threads;
+  if (threaded_) batches_ = std::min(kept_count * reduced_count_ / task_size, kBatchesPerThread * threads);
   if (threaded_ && tile_count_ < 4 * threads) {
     const int64_t worthwhile = std::min(reduced_count_ / 16, tile_size_ * reduced_count_ / task_size);
     parts_ = std::clamp<int64_t>(worthwhile, 1, threads / std::gcd(tile_count_, threads));
@@ -60,7 +57,6 @@ ReducePlan::ReducePlan(checks::ReduceLayout layout, int64_t element_size, bool b
 }
 
 void ReducePlan::for_each_task(int64_t parts, c10::function_ref<void(const Tile&, int64_t)> run) const {
-  // Neighbouring tiles go to one thread, in a few batches for each, so that it reads memory in long streams.
   const int64_t count = tile_count_ * parts, batch = ceil_div(count, batches_);
   const auto run_batch = [&](int64_t number) {
     for (int64_t index = number * batch; index < std::min(count, (number + 1) * batch); ++index) {
@@ -70,7 +66,7 @@ void ReducePlan::for_each_task(int64_t parts, c10::function_ref<void(const Tile&
       run({line + lanes.stride * first, {std::min(tile_size_, lanes.size - first), lanes.stride}}, index);
     }
   };
-  parallel_tasks(ceil_div(count, batch), run_batch, threaded_);
+  parallel_stretches(ceil_div(count, batch), run_batch, threaded_);
 }
 
 void ReducePlan::for_each_block(const Tile& tile, int64_t index,

@@ -19,16 +19,21 @@ template <>
 struct Logistic<at::vec::Vectorized<float>> {
   using V = at::vec::Vectorized<float>;
 
-  static C10_ALWAYS_INLINE V exp_of_minus(V x) {
+  // For an x whose result is a normal number.
+  static C10_ALWAYS_INLINE V exp_of_moderate(V x) {
     constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
-    constexpr float kLastNormal = 87;
     // Adding this rounds to an integer, and leaves it in the low bits with an exponent's bias.
     constexpr float kRounder = 12582912 + 127;
-    const V rounded = fmadd(x, V(-kLog2E), V(kRounder)), power = rounded - V(kRounder);
-    const V rest = at::vec::fmsub(power, V(-kLn2), x);
+    const V rounded = fmadd(x, V(kLog2E), V(kRounder)), power = rounded - V(kRounder);
+    const V rest = fmadd(power, V(-kLn2), x);
     const V scale = at::vec::cast<float>(at::vec::cast<int32_t>(rounded) << at::vec::Vectorized<int32_t>(23));
     const V near_one = polynomial(rest, {0.00836321335f, 0.0418756827f, 0.166665767f, 0.499993719f, 1, 1});
-    return select(x > V(kLastNormal), V(0), near_one * scale);
+    return near_one * scale;
+  }
+
+  static C10_ALWAYS_INLINE V exp_of_minus(V x) {
+    constexpr float kLastNormal = 87;
+    return select(x > V(kLastNormal), V(0), exp_of_moderate(x.neg()));
   }
 
   static C10_ALWAYS_INLINE V log1p_of_fraction(V x) {

@@ -41,15 +41,17 @@ const T* read(const FocalArray& array, int64_t begin, int64_t count, T* buffer) 
 template <FocalPart kPart>
 struct EasyNegatives {
   using V = Vec<float>;
+  static constexpr float kLowest = -28, kHighest = -1, kMiddle = (kLowest + kHighest) / 2;
 
   static bool fill(V logits, V targets) {
-    const V easy = (logits < V(-1)) & (logits > V(-28)) & (targets == V(0));
-    return true_lanes(easy) == (1u << V::size()) - 1;
+    const V easy = abs_of(logits - V(kMiddle)) < V(kHighest - kMiddle);
+    return (true_lanes(easy) & true_lanes(targets == V(0))) == (1u << V::size()) - 1;
   }
 
   // The coefficients interpolate log(1 + e) / (e (1 + e)²) and (1 + 2 log(1 + e) / e) / (1 + e)³ at Chebyshev points.
-  static V unweighted(V odds) {
-    const V cube = odds * odds * odds;
+  // Other logits give a harmless value.
+  static V unweighted(V logits) {
+    const V odds = Logistic<V>::exp_of_moderate(greater(logits, V(kLowest))), cube = odds * odds * odds;
     if constexpr (kPart == FocalPart::kLoss) {
       return cube * polynomial(odds, {-3.60712f, 8.21358853f, -9.69207292f, 8.47111722f, -6.39640376f, 4.33243203f,
                                       -2.49998448f, 0.999999956f});
@@ -59,31 +61,33 @@ struct EasyNegatives {
   }
 };
 
-// Each step has a loop of its own. In one, a vector would be a chain too long for the CPU to overlap with the next.
+// The steps of a hard vector have loops of their own. In one, it would be a chain too long to overlap with the next.
 template <FocalPart kPart, bool kSquare, typename T>
 MYLIB_FLATTEN void compute(const FocalOptions options, const T* logits, const T* targets, T scale, int64_t count,
                            T* output) {
   using Loss = FocalLoss<Lanes<T>, kSquare>;
-  constexpr bool kHasShortCut = kSquare && std::is_same_v<Lanes<T>, Vec<float>>;
   alignas(64) T odds[kBlock], softplus[kBlock];
-  for (int64_t i = 0; i < count; i += kLaneCount<T>) {
-    prefetch(targets, kBlock + i, 1);
-    store_lanes(odds + i, Loss::odds_of(load_lanes(logits + i)));
-  }
   int64_t hard[kBlock / kLaneCount<T>], hard_count = 0;
   const Lanes<T> negative_scale(static_cast<T>(options.negative_weight) * scale);
   for (int64_t i = 0; i < count; i += kLaneCount<T>) {
     prefetch(logits, kBlock + i, 1);
-    if constexpr (kHasShortCut) {
-      if (EasyNegatives<kPart>::fill(load_lanes(logits + i), load_lanes(targets + i))) {
-        store_lanes(output + i, negative_scale * EasyNegatives<kPart>::unweighted(load_lanes(odds + i)));
-        continue;
-      }
+    prefetch(targets, kBlock + i, 1);
+    const Lanes<T> some = load_lanes(logits + i);
+    hard[hard_count] = i;
+    if constexpr (kSquare && std::is_same_v<Lanes<T>, Vec<float>>) {
+      if constexpr (kPart != FocalPart::kLoss) prefetch(output, kBlock + i, 1);
+      store_lanes(output + i, negative_scale * EasyNegatives<kPart>::unweighted(some));
+      hard_count += !EasyNegatives<kPart>::fill(some, load_lanes(targets + i));  // a branch would be mispredicted
+    } else {
+      ++hard_count;
     }
-    hard[hard_count++] = i;
+  }
+  const c10::ArrayRef<int64_t> hard_vectors(hard, hard_count);
+  for (const int64_t i : hard_vectors) store_lanes(odds + i, Loss::odds_of(load_lanes(logits + i)));
+  for (const int64_t i : hard_vectors) {
     store_lanes(softplus + i, Logistic<Lanes<T>>::log1p_of_fraction(load_lanes(odds + i)));
   }
-  for (const int64_t i : c10::ArrayRef<int64_t>(hard, hard_count)) {
+  for (const int64_t i : hard_vectors) {
     const Loss loss(load_lanes(logits + i), load_lanes(targets + i), load_lanes(odds + i), load_lanes(softplus + i),
                     options);
     if constexpr (kPart == FocalPart::kLoss) {

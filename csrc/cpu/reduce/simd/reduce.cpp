@@ -84,11 +84,19 @@ void reduce_planes(Order order, ReduceBlock block, const Key* input, Key* __rest
 // Not inlined, or GCC jams the caller's loop into this one and then fails to vectorise it.
 template <int kSteps, typename Order, typename Key>
 C10_NOINLINE void fold_steps(Order order, const Key* input, int64_t stride, int64_t lanes, Key* __restrict best) {
-  for (int64_t lane = 0; lane < lanes; ++lane) {
+  const auto fold = [&](int64_t lane) {
     Key key = best[lane];
     for (int step = 0; step < kSteps; ++step) key = larger(key, order.key(input[step * stride + lane]));
     best[lane] = key;
+  };
+  int64_t first = 0;
+  for (; kSteps == kStepsAtOnce && first + kStrip<Key> <= lanes; first += kStrip<Key>) {
+    // The hardware would find each of the next call's rows only after several misses.
+    for (int step = 0; step < kSteps; ++step) prefetch(input + first, (kSteps + step) * stride, kStrip<Key>);
+#pragma omp simd
+    for (int64_t i = 0; i < kStrip<Key>; ++i) fold(first + i);
   }
+  for (; first < lanes; ++first) fold(first);
 }
 
 template <typename Order, typename Key>
@@ -137,7 +145,6 @@ C10_NOINLINE Key best_of_raw_extremes(Ranking<Key> ranking, const Key* run, int6
   for (int64_t i = 0; i < kWidth; ++i) positive[i] = negative[i] = nearest[i] = run[length - kWidth + i];
 #pragma GCC unroll 2
   for (int64_t start = 0; start + kWidth < length; start += kWidth) {
-    prefetch(run + start, 2048 / sizeof(Key), kWidth);
 #pragma omp simd
     for (int64_t i = 0; i < kWidth; ++i) {
       positive[i] = larger(positive[i], run[start + i]);
