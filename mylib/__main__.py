@@ -71,8 +71,10 @@ def main() -> None:
     for label, value in facts.items():
         print(f"{label:17}{value}")
     print()
-    for operator, backward, keys in [("Operator", "Backward operator", "Dispatch keys"), *_operator_rows()]:
-        print(f"{operator:22}{backward:32}{keys}")
+    rows = [("Operator", "Backward operator", "Dispatch keys"), *_operator_rows()]
+    width = max(len(operator) for operator, _, _ in rows), max(len(backward) for _, backward, _ in rows)
+    for operator, backward, keys in rows:
+        print(f"{operator:{width[0]}}  {backward:{width[1]}}  {keys}")
 
 
 if __name__ == "__main__":

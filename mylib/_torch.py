@@ -106,7 +106,8 @@ def __getattr__(name: str) -> Any:
 
 def has(*names: str) -> bool:
     """Whether this torch has all of these names of `_PLACES`."""
-    return not any(isinstance(found, type) and issubclass(found, _Lost) for found in map(__getattr__, names))
+    values = (getattr(sys.modules[__name__], name) for name in names)
+    return not any(isinstance(found, type) and issubclass(found, _Lost) for found in values)
 
 
 def replace(name: str, value: Any) -> None:

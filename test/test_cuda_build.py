@@ -112,9 +112,17 @@ def test_refuses_an_unknown_architecture():
     not torch.version.cuda or bool(_library.build_info["cuda"]), reason="needs a CPU-only mylib on CUDA torch"
 )
 @pytest.mark.parametrize("name", all_records())
-def test_a_cpu_only_build_says_how_to_rebuild(name):
+def test_a_cpu_only_build_runs_the_definition_or_says_how_to_rebuild(name):
     record = all_records()[name]
     if not record.operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU):
         pytest.skip("one kernel serves every device")
-    with pytest.raises(NotImplementedError, match=f"mylib::{name} got a CUDA tensor.*FORCE_CUDA=1.*buildtools"):
-        record.operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), **record.arguments())
+    arguments = record.arguments()
+
+    def as_on_cuda():
+        return record.operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), **arguments)
+
+    if record.operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeExplicitAutograd):
+        record.assert_matches(as_on_cuda(), record.operator(**arguments), arguments)
+    else:
+        with pytest.raises(NotImplementedError, match=f"mylib::{name} got a CUDA tensor.*FORCE_CUDA=1.*buildtools"):
+            as_on_cuda()

@@ -74,6 +74,13 @@ def test_this_torch_has_every_name():
     assert [name for name in _torch._PLACES if not _torch.has(name)] == []
 
 
+def test_a_replaced_name_keeps_meaning_the_original(monkeypatch):
+    monkeypatch.setitem(_torch._PLACES, "spare", "torch:spare")
+    monkeypatch.setattr(torch, "spare", "original", raising=False)
+    _torch.replace("spare", "replacement")
+    assert _torch.has("spare") and (_torch.spare, torch.spare) == ("original", "replacement")
+
+
 def test_a_lost_name_is_reported_when_it_is_used(monkeypatch):
     monkeypatch.setitem(_torch._PLACES, "gone", "torch.utils:_gone")
     assert not _torch.has("gone") and not isinstance(1, _torch.gone)

@@ -23,6 +23,12 @@ MYLIB_HOST_DEVICE V squared(V x) {
   return x * x;
 }
 
+// `value`, unless `other` is NaN.
+template <typename V>
+MYLIB_HOST_DEVICE V or_nan(V value, V other) {
+  return select(other == other, value, other);
+}
+
 struct Iou {
   static constexpr int kColumns = 4;
   static constexpr bool kIsLoss = false;
@@ -38,10 +44,13 @@ struct Iou {
   MYLIB_HOST_DEVICE Shape<V> shape_of(const V* row) const {
     const Box<V> box{row[0], row[1], row[2], row[3]};
     if (options.format == BoxFormat::kCorners) return {box, area_of(box)};
-    const V x = row[0], y = row[1], width = row[2], height = row[3], area = width * height;
-    if (options.format == BoxFormat::kCornerAndSides) return {{x, y, x + width, y + height}, area};
+    const V x = row[0], y = row[1], width = row[2], height = row[3];
     const V half_width = width * V(0.5), half_height = height * V(0.5);
-    return {{x - half_width, y - half_height, x + half_width, y + half_height}, area};
+    const Box<V> corners = options.format == BoxFormat::kCornerAndSides
+                               ? Box<V>{x, y, x + width, y + height}
+                               : Box<V>{x - half_width, y - half_height, x + half_width, y + half_height};
+    // An intersection passes over a NaN in the second box, so the area must show it.
+    return {corners, or_nan(or_nan(or_nan(or_nan(width * height, corners.x1), corners.y1), corners.x2), corners.y2)};
   }
 
   template <typename V>
@@ -49,7 +58,7 @@ struct Iou {
     const V shared = shared_area(a.box, b.box);
     if (options.mode == OverlapMode::kUnion) return ratio(shared, a.area + b.area - shared);
     const V divisor = options.mode == OverlapMode::kFirst ? a.area : lesser(a.area, b.area);
-    return ratio(shared, select(b.area == b.area, divisor, b.area));  // a NaN in either box shows
+    return ratio(shared, or_nan(divisor, b.area));
   }
 };
 

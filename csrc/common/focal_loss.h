@@ -26,7 +26,9 @@ class FocalLoss {
   MYLIB_HOST_DEVICE FocalLoss(V logit, V target, V odds, V softplus, const FocalOptions& options)
       : gamma_(options.gamma),
         weight_slope_(options.positive_weight - options.negative_weight),
-        weight_(V(options.positive_weight) * target + V(options.negative_weight) * (V(1) - target)),
+        weight_(weight_slope_ == 0
+                    ? V(options.positive_weight)
+                    : V(options.positive_weight) * target + V(options.negative_weight) * (V(1) - target)),
         logit_(logit),
         margin_(abs_of(logit)),
         wrong_(select(logit < V(0), target, V(1) - target)),

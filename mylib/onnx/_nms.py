@@ -25,6 +25,8 @@ from mylib.onnx._nodes import (
 
 # Classes whose numbers of boxes lie between two of these share a node, and are padded to the largest among them.
 _CLASS_SIZES = (0, 16, 256, 4096, 2**30)
+# OpenVINO suppresses at the threshold too, so at 0 it would drop boxes that do not even meet.
+_LEAST_THRESHOLD = torch.finfo(torch.float32).tiny
 
 
 def _select(boxes: Value, scores: Value, limit: Value, iou_threshold: float, score_threshold: float | None) -> Value:
@@ -32,7 +34,7 @@ def _select(boxes: Value, scores: Value, limit: Value, iou_threshold: float, sco
     if not iou_threshold >= 0:
         raise ValueError(f"iou_threshold must be at least 0 for ONNX, got {iou_threshold}")
     lowest = [] if score_threshold is None else [op.Reshape(scalar(score_threshold), ints(1))]
-    overlap = op.Reshape(scalar(min(iou_threshold, 1.0)), ints(1))
+    overlap = op.Reshape(scalar(min(max(iou_threshold, _LEAST_THRESHOLD), 1.0)), ints(1))
     return op.NonMaxSuppression(cast(boxes, FLOAT), cast(scores, FLOAT), limit, overlap, *lowest)
 
 

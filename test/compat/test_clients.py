@@ -44,7 +44,8 @@ def test_torchvisions_detectors_find_the_same(name):
     with mylib.accelerate() as handle:
         (got,) = model(image)
     assert len(expected["boxes"]) > 4
-    assert handle.calls["torchvision.ops.batched_nms"]
+    suppression = "SSD.postprocess_detections" if name == "SSDlite" else "torchvision.ops.batched_nms"
+    assert any(called.endswith(suppression) for called in +handle.calls)
     assert bool(handle.calls["torchvision.ops.MultiScaleRoIAlign"]) == ("R-CNN" in name)
     assert_close(got, expected, rtol=1e-4, atol=1e-4)
 

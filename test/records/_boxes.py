@@ -34,6 +34,7 @@ def pair_record(name: str, options: str, columns: int, bad_inputs: tuple[BadInpu
         ),
         data=("boxes1", "boxes2"),
         differentiable=("boxes1", "boxes2"),
+        boxes=("boxes1", "boxes2"),
         result_dtypes=lambda a: (torch.promote_types(a["boxes1"].dtype, torch.float32),),
         bad_inputs=(
             BadInput("short rows", {"boxes1": good[..., :3]}, rf"boxes1 must have shape \[\.\.\., N, {columns}\]"),

@@ -86,6 +86,8 @@ class Record:
     repetition of its elements must be valid."""
     differentiable: tuple[str, ...] = ()
     """Arguments that get a gradient whenever a result is floating. The suite checks that no other does."""
+    boxes: tuple[str, ...] = ()
+    """Those of `data` whose rows are boxes. A hostile value that reaches a box's gradient reaches all of it."""
     finite_differences: bool = True
     """False where the gradient is, on purpose, not the slope of the result."""
     undecided: Callable[..., Any] | None = None

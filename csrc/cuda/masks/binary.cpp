@@ -4,7 +4,7 @@
 #include "cuda/base/host.h"
 #include "cuda/masks/binary_overlap.h"
 #include "cuda/masks/components.h"
-#include "cuda/nms/nms.h"
+#include "cuda/nms/order.h"
 #include "ops/masks/binary_checks.h"
 #include "ops/nms/arguments.h"
 
@@ -61,14 +61,6 @@ at::Tensor mask_iou(const at::Tensor& masks1, const at::Tensor& masks2, std::str
       second = masks1.is_same(masks2) ? first : BitMasks(guard.stream(), masks2);
   launch_mask_iou(guard.stream(), first.view(), second.view(), mode, overlaps.mutable_data_ptr<float>());
   return overlaps;
-}
-
-at::Tensor best_first(Stream stream, const at::Tensor& scores) {
-  const at::Tensor values = in_compute_type(scores);
-  const bool wide = values.scalar_type() == at::kDouble;
-  const at::Tensor keys = values.new_empty(values.sizes(), wide ? at::kLong : at::kInt);
-  launch_score_keys(stream, wide, values.const_data_ptr(), keys.numel(), false, 0, keys.mutable_data_ptr());
-  return keys.argsort(/*stable=*/true, /*dim=*/0);
 }
 
 at::Tensor mask_nms(const at::Tensor& masks, const at::Tensor& scores, double iou_threshold,

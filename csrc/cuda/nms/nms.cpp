@@ -6,6 +6,7 @@
 #include "cuda/base/host.h"
 #include "cuda/boxes/rotated_boxes.h"
 #include "cuda/nms/fast_nms.h"
+#include "cuda/nms/order.h"
 #include "cuda/nms/ranking.h"
 #include "ops/nms/arguments.h"
 #include "ops/nms/checks.h"
@@ -15,14 +16,6 @@ namespace {
 
 ShapeKind upright_kind(const at::Tensor& boxes) {
   return boxes.scalar_type() == at::kDouble ? ShapeKind::kDoubleBox : ShapeKind::kFloatBox;
-}
-
-at::Tensor best_first(Stream stream, const at::Tensor& scores) {
-  const at::Tensor values = in_compute_type(scores);
-  const bool wide = values.scalar_type() == at::kDouble;
-  const at::Tensor keys = values.new_empty({values.numel()}, wide ? at::kLong : at::kInt);
-  launch_score_keys(stream, wide, values.const_data_ptr(), keys.numel(), keys.mutable_data_ptr());
-  return std::get<1>(keys.sort(/*stable=*/std::optional<bool>(true), /*dim=*/0));
 }
 
 // The order of the scores above the threshold in each of `lists`, and how many those are.

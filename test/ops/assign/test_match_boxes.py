@@ -3,9 +3,9 @@ import torch
 from records import Draw, assert_identical
 from records._scenes import SCENES
 from records.match_boxes import by_matcher
+from support.memory import peak_bytes
 
 from benchmarks.inputs import anchor_boxes, random_boxes
-from benchmarks.timing import peak_bytes
 from mylib import ops
 from mylib.ops._definition import definition_of
 

@@ -3,10 +3,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 from records import all_records, assert_identical, assert_matches, map_tensors
+from support.memory import peak_bytes
 
 from benchmarks.cases._ultralytics import import_ultralytics
 from benchmarks.cases.assign import as_ultralytics_takes, training_batch
-from benchmarks.timing import peak_bytes
 from mylib import ops
 from mylib.ops._definition import definition_of
 

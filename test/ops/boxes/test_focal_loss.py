@@ -86,3 +86,9 @@ def test_the_backward_keeps_only_the_arguments():
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.data_ptr()), lambda _: None):
         ops.sigmoid_focal_loss(logits, targets, reduction="sum")
     assert saved == [logits.data_ptr(), targets.data_ptr()]
+
+
+def test_without_alpha_even_a_huge_target_weighs_one(device):
+    logits, targets = torch.tensor([0.5], device=device), torch.tensor([-(2.0**24)], device=device)
+    expected = torch.nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    torch.testing.assert_close(ops.sigmoid_focal_loss(logits, targets, alpha=-1, gamma=0), expected)

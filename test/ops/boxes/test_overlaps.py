@@ -112,3 +112,12 @@ def test_a_long_gradient_sum_stays_accurate():
     (expected,) = torch.autograd.grad(ops.box_iou(one, many).sum(), one)
     (actual,) = torch.autograd.grad(ops.box_iou(one, many.expand(200_000, 4)).sum(), one)
     torch.testing.assert_close(actual, 200_000 * expected, rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("mode", ["iou", "iof", "ios"])
+@pytest.mark.parametrize("fmt", ["xyxy", "xywh", "cxcywh"])
+def test_a_nan_in_any_place_of_either_box_shows(fmt, mode, device):
+    box = torch.tensor([[2.0, 3, 8, 9]], device=device)
+    spoiled = box.repeat(4, 1).fill_diagonal_(torch.nan)
+    assert ops.box_iou(box, spoiled, fmt, mode=mode).isnan().all()
+    assert ops.box_iou(spoiled, box, fmt, mode=mode).isnan().all()

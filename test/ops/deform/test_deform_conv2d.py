@@ -9,8 +9,8 @@ import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from records import all_records, assert_identical, assert_matches, map_tensors
+from support.memory import peak_bytes
 
-from benchmarks.timing import peak_bytes
 from mylib import ops
 
 RECORD = all_records()["deform_conv2d"]

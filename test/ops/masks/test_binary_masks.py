@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from records import Draw, assert_identical
 from records._binary_masks import plain_mask_nms, random_masks
+from support.memory import peak_bytes
 
-from benchmarks.timing import peak_bytes
 from mylib import ops
 from mylib.ops._definition import definition_of
 

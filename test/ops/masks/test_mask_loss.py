@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.memory import peak_bytes
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from benchmarks.timing import peak_bytes
 from mylib.ops import assembled_mask_loss
 
 

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import torchscript
+from support.memory import peak_bytes
 from torch.nn.functional import interpolate
 
-from benchmarks.timing import peak_bytes
 from mylib.ops import assemble_masks, mask_stability, paste_masks, resize_argmax, resize_masks
 
 sides = st.tuples(st.integers(1, 40), st.integers(1, 150))

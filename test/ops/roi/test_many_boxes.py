@@ -3,8 +3,8 @@
 import pytest
 import torch
 from records import all_records, assert_identical
+from support.memory import peak_bytes
 
-from benchmarks.timing import peak_bytes
 from mylib import ops
 
 NAMES = ["roi_align", "roi_align_rotated", "roi_pool", "ps_roi_align", "ps_roi_pool"]

@@ -26,7 +26,7 @@ def test_a_device_without_a_kernel_runs_the_definition():
     arguments = RECORD.arguments()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = on_a_device_without_a_kernel(**arguments)
-    assert "aten::gather" in {event.name for event in profile.events()}
+    assert "aten::embedding" in {event.name for event in profile.events()}
     RECORD.assert_matches(result, ops.ms_deform_attn(**arguments), arguments)
 
 

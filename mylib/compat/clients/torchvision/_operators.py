@@ -55,6 +55,7 @@ def _pool(
 ) -> Tensor:
     """Where it declines, torchvision's loop over the levels calls mylib's roi_align."""
     require(scales is not None and len(x_filtered) == len(scales) > 1, "for a single level")
+    require(not isinstance(sampling_ratio, float), "for a sampling ratio that is a float")
     require(all(level.dtype == x_filtered[0].dtype for level in x_filtered), "for levels of several dtypes")
     usual_rule = (
         is_named(type(mapper), f"{_OPS}.poolers.LevelMapper")

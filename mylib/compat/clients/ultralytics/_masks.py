@@ -11,6 +11,7 @@ from mylib.compat.clients import Arguments, Original, Sample, is_named, override
 from mylib.compat.clients.ultralytics._boxes import EPS
 
 _OPS = "ultralytics.utils.ops"
+_MATCHING = "_process_batch"
 _VALIDATION = "ultralytics.models.yolo.segment.val"
 _PIXELS_PER_PROTOTYPE = 4
 _PIXELS_NEAR_ZERO = 1e-5
@@ -159,13 +160,13 @@ def _validated_image(sample: Sample, owner: Any) -> Iterator[Arguments]:
     yield {"self": validator, "preds": found, "batch": truth}
 
 
-@replaces(_VALIDATION, "SegmentationValidator._process_batch", _validated_image, eager_only=True)
+@replaces(_VALIDATION, f"SegmentationValidator.{_MATCHING}", _validated_image, eager_only=True)
 def _true_positives(original: Original, self: Any, preds: dict[str, Tensor], batch: dict[str, Any]) -> dict[str, Any]:
     """The original widens every predicted mask to float32 on its way to `mask_iou`, which takes longer than the IoU."""
     require(len(preds["cls"]) and len(batch["cls"]), "for an image without detections or objects")
     require(_is_binary(batch["masks"]) and _is_binary(preds["masks"]), "for values other than 0 and 1")
     owner = next(kind for kind in type(self).__mro__ if is_named(kind, f"{_VALIDATION}.SegmentationValidator"))
-    by_boxes = super(owner, self)._process_batch(preds, batch)
+    by_boxes = getattr(super(owner, self), _MATCHING)(preds, batch)
     by_masks = self.match_predictions(preds["cls"], batch["cls"], ops.mask_iou(batch["masks"], preds["masks"]))
     return by_boxes | {"tp_m": by_masks.cpu().numpy()}
 
