@@ -40,7 +40,8 @@ def _corners_and_area(boxes: Tensor, fmt: str) -> tuple[Tensor, Tensor, Tensor]:
     if fmt == "xyxy":
         return start, rest, _product(rest - start)
     low, high = (start, start + rest) if fmt == "xywh" else (start - rest / 2, start + rest / 2)
-    return low, high, _product(rest)
+    unknown = where(low.isnan() | high.isnan(), low + high, 0.0)  # a NaN shows even beside a side of 0
+    return low, high, _product(rest) + unknown[..., 0] + unknown[..., 1]
 
 
 def _product(sides: Tensor) -> Tensor:

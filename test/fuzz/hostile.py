@@ -21,9 +21,10 @@ def assert_matches_despite_hostile_values(record: Record, arguments: Arguments, 
     names = {*record.data, *record.differentiable}
     variables, terms = tensors_in(arguments, record.differentiable), tensors_in(arguments, names)
     tolerance = record.tolerance_for(arguments)
-    any_hostile = any(is_hostile(tensor).any() for tensor in terms)
+    any_hostile = any((is_hostile(tensor) | is_denormal(tensor)).any() for tensor in terms)
     largest_term = max(map(largest_finite, terms), default=0.0)
     may_overflow = any(largest_finite(tensor) > MAY_OVERFLOW for tensor in variables)
+    may_overflow |= any(is_denormal(tensor).any() for tensor in tensors_in(arguments, record.boxes))  # in a ratio
     has_derivative = all(tensor.isfinite().all() for tensor in variables)
     first_gradient = max(1, len(actual) - len(variables))
 
@@ -66,6 +67,10 @@ def assert_matches_despite_hostile_values(record: Record, arguments: Arguments, 
 
 def is_hostile(tensor: Tensor) -> Tensor:
     return ~(tensor.abs() <= LARGEST_ORDINARY) if tensor.is_floating_point() else torch.zeros_like(tensor, dtype=bool)
+
+
+def is_denormal(tensor: Tensor) -> Tensor:
+    return (tensor != 0) & (tensor.double().abs() < torch.finfo(torch.float32).tiny)
 
 
 def replace_hostile(tensor: Tensor, value: float) -> Tensor:

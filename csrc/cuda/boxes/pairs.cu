@@ -8,6 +8,7 @@ namespace mylib::cuda {
 namespace {
 
 constexpr int kThreads = 128, kRowsPerTask = 16;
+constexpr int kBlocksWithoutSpills = 4;  // on a multiprocessor; left to itself, ptxas aims for more
 
 template <typename T>
 struct Values {
@@ -33,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) paired_values(F formula, Pairs p, Va
 
 // A thread holds one column's shape while it goes down a few rows, whose shapes the block shares.
 template <typename F, typename T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksWithoutSpills)
     matrix_values(F formula, Pairs p, Values<T> values, int64_t row_tasks, int64_t column_tasks) {
   __shared__ typename F::template Shape<T> rows[kRowsPerTask];
   for (int64_t task : block_stride(p.batch * row_tasks * column_tasks)) {

@@ -83,8 +83,8 @@ def test_waves_of_boxes_keep_the_bits(name, width, count, ratio, layout):
 
 def test_the_taps_of_large_rotated_boxes_are_not_all_held_at_once():
     torch.set_num_threads(1)
-    input, boxes = torch.randn(1, 17, 256, 256), torch.tensor([[0, 128, 128, 200, 200, 30.0]]).repeat(150, 1)
-    assert peak_bytes(lambda: ops.roi_align_rotated(input, boxes, 7), "cpu") < 25e6  # all would take 55 MB
+    input, boxes = torch.randn(1, 17, 256, 256), torch.tensor([[0, 128, 128, 200, 200, 30.0]]).repeat(600, 1)
+    assert peak_bytes(lambda: ops.roi_align_rotated(input, boxes, 7), "cpu") < 55e6  # all would take 220 MB
 
 
 def test_a_rotated_crop_converts_no_image():
