@@ -13,7 +13,8 @@ from functools import partial
 import torch
 
 from benchmarks.case import Call
-from benchmarks.shapes.draws import DRAWS, Trial, trial_of
+from benchmarks.shapes.dice import Trial
+from benchmarks.shapes.draws import DRAWS, trial_of
 from benchmarks.table import figure, markdown
 
 SHORTEST_JUDGED_S, MOST_SLOWDOWN = 50e-6, 1.1

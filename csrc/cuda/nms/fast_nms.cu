@@ -36,7 +36,7 @@ struct ByProbIou {
 };
 
 template <typename Metric>
-__global__ void __launch_bounds__(kSlice)
+__global__ void __launch_bounds__(kSlice, 4)
     drop_overlapped(NmsLists list, Metric metric, int64_t slices, int64_t blocks_per_slice, int32_t* dropped) {
   using Candidate = Item<typename Metric::Shape>;
   __shared__ Candidate better[kSlice];
