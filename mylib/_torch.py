@@ -88,7 +88,7 @@ class _Lost:
 
     place = ""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[misc]
+    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(f"this feature of mylib needs {cls.place}, which torch {torch.__version__} lacks")
 
 

@@ -99,7 +99,7 @@ def connected_components(count: int, side: int, specks: float, scale: int = 1) -
     results = torch.empty(2, *masks.shape, dtype=torch.int32)
 
     def areas_by_opencv() -> Tensor:
-        found = [cv2.connectedComponentsWithStats(mask) for mask in masks.view(torch.uint8).numpy()]
+        found: list[Any] = [cv2.connectedComponentsWithStats(mask) for mask in masks.view(torch.uint8).numpy()]
         return torch.stack([torch.from_numpy(stats[:, 4].take(labels)) for _, labels, stats, _ in found]) * masks
 
     return Case(lambda ops: ops.connected_components(masks)[1], areas_by_opencv, floor=results.zero_)

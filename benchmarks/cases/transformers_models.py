@@ -81,9 +81,12 @@ def detection_training(family: str) -> Case:
 def segformer() -> Case:
     import transformers as hf
 
-    model, image = hf.SegformerForSemanticSegmentation(hf.SegformerConfig(num_labels=150)).eval(), photo(512)
+    model, image = (
+        hf.SegformerForSemanticSegmentation(hf.SegformerConfig.from_dict({"num_labels": 150})).eval(),
+        photo(512),
+    )
     trained = SimpleNamespace(logits=interpolate(3 * torch.randn(1, 150, 8, 8), 128, mode="bicubic"))
-    processor = hf.SegformerImageProcessor()
+    processor: Any = hf.SegformerImageProcessor()
 
     def predict() -> Tensor:
         model(pixel_values=image)
@@ -96,7 +99,9 @@ def mask2former_with_swin_tiny(classes: int) -> Any:
     import transformers as hf
 
     swin = hf.SwinConfig.from_dict({"out_indices": [1, 2, 3, 4]})
-    return hf.Mask2FormerForUniversalSegmentation(hf.Mask2FormerConfig(backbone_config=swin, num_labels=classes))
+    config = hf.Mask2FormerConfig(backbone_config=swin)
+    config.num_labels = classes
+    return hf.Mask2FormerForUniversalSegmentation(config)
 
 
 def mask2former(task: str, classes: int) -> Case:
@@ -106,7 +111,8 @@ def mask2former(task: str, classes: int) -> Case:
     logits = torch.randn(1, 100, classes + 1)
     logits[0, torch.arange(100), torch.where(torch.arange(100) < _OBJECTS, 6 * torch.arange(100), classes)] += 10
     trained = SimpleNamespace(class_queries_logits=logits, masks_queries_logits=ellipses(100, 96, 20)[None])
-    name, options = f"post_process_{task}_segmentation", {"label_ids_to_fuse": set()} if task == "panoptic" else {}
+    name = f"post_process_{task}_segmentation"
+    options: dict[str, Any] = {"label_ids_to_fuse": set()} if task == "panoptic" else {}
 
     def predict() -> Tensor:
         model(pixel_values=image)

@@ -54,10 +54,10 @@ def multiclass_nms(dice: Dice) -> Trial:
     boxes, scores = boxes.expand(images, -1, -1), torch.rand(images, len(boxes), classes, dtype=boxes.dtype)
 
     def by_torchvision() -> Sequence[Tensor]:
-        found = [(image, *torch.nonzero(scores[image] > 1 - share, as_tuple=True)) for image in range(images)]
+        found = [torch.nonzero(scores[image] > 1 - share, as_tuple=True) for image in range(images)]
         return [
             torchvision.ops.batched_nms(boxes[i, row], scores[i, row, label], label, 0.5)[:most]
-            for i, row, label in found
+            for i, (row, label) in enumerate(found)
         ]
 
     text = f"{images} times {text}, {classes} classes, {share:.2%} pass, {most} kept"

@@ -133,7 +133,7 @@ def connected_components(dice: Dice) -> Trial:
     masks, text = binary(dice)
 
     def by_opencv() -> list[Any]:
-        found = map(cv2.connectedComponentsWithStats, masks.byte().numpy())
+        found: Any = map(cv2.connectedComponentsWithStats, masks.byte().numpy())
         return [(labels, stats[:, 4].take(labels)) for _, labels, stats, _ in found]
 
     return Trial(text, partial(ops.connected_components, masks), by_opencv)

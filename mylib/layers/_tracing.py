@@ -140,11 +140,8 @@ def dimension_order(tensor: Tensor) -> tuple[int, ...] | None:
     if tensor.is_contiguous():
         return None
     copy = torch.empty_like(tensor, device="meta")
-    return (
-        None
-        if copy.is_contiguous()
-        else tuple(sorted(range(copy.dim()), key=lambda d: (-copy.stride(d), -copy.size(d))))
-    )
+    strides, sizes = copy.stride(), copy.shape
+    return None if copy.is_contiguous() else tuple(sorted(range(copy.dim()), key=lambda d: (-strides[d], -sizes[d])))
 
 
 def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:

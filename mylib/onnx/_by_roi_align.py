@@ -86,7 +86,8 @@ def roi_align_rotated(
         values = values.reshape(-1, bins_and_channels)
         sums = values.new_zeros(boxes.shape[0], bins_and_channels)
         sums = sums.scatter_add(0, box[:, None].expand_as(values), values)
-    return _channels_first(sums / (grids[0] * grids[1]).clamp(min=1), *output_size, input.shape[1]).to(input.dtype)
+    means = sums / (grids[0] * grids[1]).clamp(min=1)
+    return _channels_first(means, output_size[0], output_size[1], input.shape[1]).to(input.dtype)
 
 
 def _columns(boxes: Tensor, input: Tensor) -> tuple[Tensor, ...]:

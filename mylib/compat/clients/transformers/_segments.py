@@ -165,7 +165,8 @@ def _compute_segments(
     own = torch.stack([ops.resize_masks(query[None], size, at_least).count_nonzero() for query in weighted])
     shares = torch.where((won > 0) & (own > 0), won / own, torch.nan).tolist()
 
-    numbers, segments, fused, number = [0] * len(weighted), [], {}, 0
+    numbers, segments, number = [0] * len(weighted), [], 0
+    fused: dict[int, int] = {}
     for query, (label, score) in enumerate(zip(pred_labels.tolist(), pred_scores.tolist(), strict=True)):
         fuses = label in label_ids_to_fuse
         if shares[query] > overlap_mask_area_threshold:
