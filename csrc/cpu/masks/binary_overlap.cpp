@@ -24,6 +24,7 @@ namespace mylib::cpu {
 namespace {
 
 constexpr int64_t kPixelsPerBand = 1 << 20;
+constexpr int64_t kShortestRow = 48;
 constexpr int64_t kTileRows = 8, kTileColumns = 16;  // of the matrix of overlaps
 constexpr int64_t kCandidatesPerRound = 32;
 constexpr int64_t kFewestPairsForThreads = 1024;
@@ -89,7 +90,9 @@ int64_t shared_pixels(const PackedMask& a, const PackedMask& b, const PixelBox& 
 }
 
 std::vector<PackedMask> packed(const at::Tensor& masks, bool transposed) {
-  const MaskStack stack(transposed ? masks.mT() : masks);
+  // Overlaps do not depend on the pixels' places, so rows that would leave their words half empty are joined.
+  const at::Tensor rows = transposed ? masks.mT() : masks;
+  const MaskStack stack(rows.size(2) < kShortestRow ? rows.flatten(1).unsqueeze(1) : rows);
   std::vector<PackedMask> all(stack.count());
   const auto pack = [&](TaskQueue& tasks) {
     BitPlane plane(stack.height(), stack.width());

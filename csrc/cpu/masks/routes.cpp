@@ -116,6 +116,26 @@ class Plan {
   double reads_per_pixel_ = 0;
 };
 
+// Each row has a fixed cost, which a few pixels do not repay. So a tall, thin result is computed on its side.
+bool is_tall_and_thin(Sizes size) {
+  constexpr int64_t kWidestThinRow = 12, kLeastAspect = 4;
+  return size[1] > 0 && size[1] <= kWidestThinRow && size[0] >= size[1] * kLeastAspect;
+}
+
+// Exchanges the rows and columns of a size or a crop.
+class OnItsSide {
+ public:
+  explicit OnItsSide(OptionalSizes values) {
+    for (size_t i = 0; values && i < values->size(); ++i) values_.push_back((*values)[i ^ 1]);
+  }
+
+  Sizes operator*() const { return values_; }
+  OptionalSizes or_none() const { return values_.empty() ? OptionalSizes() : OptionalSizes(**this); }
+
+ private:
+  c10::SymDimVector values_;
+};
+
 Tensor allocate(const checks::RouteResult& result) {
   return empty_output(C10_AS_INTARRAYREF_SLOW(result.shape), result.dtype);
 }
@@ -129,6 +149,10 @@ RouteOutput<T> into(const Tensor& output, Threshold threshold,
 
 Tensor resize(const Tensor& logits, Sizes size, Threshold threshold, OptionalSizes via, OptionalSizes crop) {
   const Tensor output = allocate(checks::resize_masks(logits, {size, via, crop}, threshold));
+  if (is_tall_and_thin(size)) {
+    return output.copy_(
+        resize(logits.mT(), *OnItsSide(size), threshold, OnItsSide(via).or_none(), OnItsSide(crop).or_none()).mT());
+  }
   map_huge_pages(output);
   with_compute_type(logits.scalar_type(), [&](auto element) {
     using T = decltype(element);
@@ -176,6 +200,10 @@ std::vector<Tensor> assemble_backward(const Tensor& grad, const Tensor& prototyp
 Tensor stability(const Tensor& logits, Sizes size, double threshold, double offset, OptionalSizes via,
                  OptionalSizes crop) {
   const Tensor output = allocate(checks::mask_stability(logits, {size, via, crop}));
+  if (is_tall_and_thin(size)) {
+    return stability(logits.mT(), *OnItsSide(size), threshold, offset, OnItsSide(via).or_none(),
+                     OnItsSide(crop).or_none());
+  }
   std::vector<int64_t> totals(2 * logits.size(0));
   with_compute_type(logits.scalar_type(), [&](auto element) {
     using T = decltype(element);

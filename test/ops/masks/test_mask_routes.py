@@ -191,3 +191,13 @@ def test_sizes_stay_values(capture):
     captured = capture(SizedByImage(), (maps, boxes, torch.empty(13, 17)))
     inputs = (maps, boxes, torch.empty(21, 30))
     torch.testing.assert_close(captured(*inputs), SizedByImage()(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("width", [1, 5])
+def test_a_tall_thin_result_follows_its_route(width):
+    maps, size, route = torch.randn(3, 9, 14).double(), (50, width), {"via": (20, 31), "crop": (2, 5, 17, 11)}
+    between = torch.nn.functional.interpolate(maps[None], (20, 31), mode="bilinear")[..., 2:19, 5:16]
+    expected = torch.nn.functional.interpolate(between, size, mode="bilinear")[0]
+    torch.testing.assert_close(resize_masks(maps, size, None, **route), expected)
+    stability = (expected > 0.5).sum((1, 2)) / (expected > -0.5).sum((1, 2))
+    torch.testing.assert_close(mask_stability(maps, size, 0.0, 0.5, **route), stability)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from records import all_records
 from records.point_sample import by_grid_sample
 
 from mylib.ops import point_sample
@@ -54,3 +55,12 @@ def test_a_nan_point_spoils_only_its_own_sample(device):
 def test_a_map_beyond_the_limit_is_refused():
     with pytest.raises(ValueError, match="at most 1073741824 pixels"):
         point_sample(torch.zeros(()).expand(1, 1, 2**16, 2**16), torch.zeros(1, 1, 2))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 9), (7, 7), (40, 2)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_many_points_on_small_maps_match_the_reference(size, dtype):
+    """These are sampled from a copy with a border."""
+    record, points = all_records()["point_sample"], 2 * torch.rand(2, 1500, 2) - 0.5
+    arguments = {"input": torch.randn(2, 3, *size).to(dtype), "points": points}
+    record.assert_matches(record.with_gradients(record.function, arguments), record.expected(arguments), arguments)

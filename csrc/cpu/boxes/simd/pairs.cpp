@@ -5,6 +5,7 @@
 #include "cpu/boxes/simd/pairs.h"
 
 #include <cstring>
+#include <numeric>
 
 #include "cpu/base/simd/lanes.h"
 #include "cpu/base/simd/prefetch.h"
@@ -96,6 +97,31 @@ MYLIB_FLATTEN Lanes<T> slope_lanes(const PairOptions& options, const Lanes<T>* f
 constexpr int64_t kPartnersPerRun = 256;
 constexpr int kMostColumns = 5;
 
+// For a box that has too few companions to fill a vector: its partners take the lanes.
+template <typename T, typename Slope>
+void fill_gradient_of_one(Slope slope, const Pairs& pairs, const PairGradient& wanted, int64_t entry, int64_t box) {
+  using V = Lanes<T>;
+  const int columns = columns_of(pairs.formula);
+  const BoxList &own_list = wanted.of_first ? pairs.first : pairs.second,
+                &partner_list = wanted.of_first ? pairs.second : pairs.first;
+  const T* upstream = static_cast<const T*>(wanted.upstream) + entry * wanted.entry_stride + box * wanted.own_stride;
+  V sides[2][kMostColumns];
+  double totals[kMostColumns] = {};
+  for (int c = 0; c < columns; ++c) sides[!wanted.of_first][c] = V(own_list.row<T>(entry, box, columns)[c]);
+  for (int64_t j = 0; j < partner_list.count; j += kLaneCount<T>) {
+    const int64_t count = lesser(kLaneCount<T>, partner_list.count - j);
+    load_boxes(partner_list.row<T>(entry, j, columns), columns, count, sides[wanted.of_first]);
+    const V weight = gather_lanes(upstream + j * wanted.partner_stride, wanted.partner_stride, count);
+    for (int c = 0; c < columns; ++c) {
+      T terms[kLaneCount<T>];
+      store_lanes(terms, weight * slope(pairs.options, sides[0], sides[1], wanted.of_first ? c : columns + c));
+      totals[c] += std::accumulate(terms, terms + count, T(0));
+    }
+  }
+  T* target = static_cast<T*>(wanted.gradient) + (entry * own_list.count + box) * columns;
+  for (int c = 0; c < columns; ++c) target[c] = static_cast<T>(totals[c]) * static_cast<T>(wanted.scale);
+}
+
 template <typename T, typename Slope>
 void fill_gradient(Slope slope, const Pairs& pairs, const PairGradient& wanted, int64_t entry, BoxSpan boxes) {
   using V = Lanes<T>;
@@ -152,7 +178,8 @@ template <Isa isa, typename T>
 void PairKernels<isa, T>::gradient(const Pairs& pairs, const PairGradient& wanted, int64_t entry, BoxSpan boxes) {
   decltype(&slope_lanes<Iou, T>) slope = nullptr;
   with_formula<T>(pairs.formula, pairs.options, [&](auto formula) { slope = slope_lanes<decltype(formula), T>; });
-  fill_gradient<T>(slope, pairs, wanted, entry, boxes);
+  if (pairs.paired || 2 * boxes.count > kLaneCount<T>) return fill_gradient<T>(slope, pairs, wanted, entry, boxes);
+  for (int64_t i = 0; i < boxes.count; ++i) fill_gradient_of_one<T>(slope, pairs, wanted, entry, boxes.begin + i);
 }
 
 template struct PairKernels<kIsa, float>;

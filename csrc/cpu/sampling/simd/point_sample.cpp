@@ -2,7 +2,8 @@
 //
 // A chunk of points is located once for all the channels of a task. Nearly all have their four corners on the map, so
 // one offset says where they are, and each two adjacent corners move as one word. The few points at or beyond the edge
-// go through that loop harmlessly at offset 0, and are put right one by one.
+// go through that loop harmlessly at offset 0, and are put right one by one. A small map is mostly edge, so it comes
+// with a border of zeros.
 //
 // For the input's gradient a task owns its maps, and for the points' gradient its points, so neither needs atomics.
 #include "cpu/sampling/simd/point_sample.h"
@@ -76,12 +77,17 @@ class alignas(64) Chunk {
   static constexpr int64_t L = kLanes<T>;
 
  public:
-  Chunk(int32_t height, int32_t width, int32_t row_stride, int32_t column_stride)
-      : height_(height), width_(width), row_stride_(row_stride), column_stride_(column_stride) {}
+  Chunk(const PointProblem<T>& problem, int32_t row_stride, int32_t column_stride)
+      : height_(problem.height),
+        width_(problem.width),
+        border_(problem.border),
+        row_stride_(row_stride),
+        column_stride_(column_stride) {}
 
   // Inner points get what bilinear::Cell would give them, without its care for the edges.
   C10_NOINLINE void locate(const T* points, int64_t count) {
-    const Vec<T> height(height_), width(width_), last_row(height_ - 1), last_column(width_ - 1), half(0.5), zero(0);
+    const Vec<T> height(height_), width(width_), last_row(height_ - 1 + border_), last_column(width_ - 1 + border_);
+    const Vec<T> first(border_ ? std::nextafter(T(-1), T(0)) : T(0)), half(0.5), zero(0);
     const Vec<Offset> row_stride(row_stride_), column_stride(column_stride_);
     int outer_lanes[kPointChunk / L];
     for (int64_t i = 0; i < count; i += L) {
@@ -89,7 +95,7 @@ class alignas(64) Chunk {
       const auto xy = at::vec::deinterleave2(load_as<T>(points + 2 * i, left),
                                              left > L ? load_as<T>(points + 2 * i + L, left - L) : zero);
       const Vec<T> x = xy.first * width - half, y = xy.second * height - half;
-      const Vec<T> inner = (x >= zero) & (x < last_column) & (y >= zero) & (y < last_row);
+      const Vec<T> inner = (x >= first) & (x < last_column) & (y >= first) & (y < last_row);
       const Vec<T> column = (x & inner).floor(), row = (y & inner).floor();
       (x - column).store(right_ + i), (y - row).store(down_ + i);
       const auto whole = [](const Vec<T>& value) { return at::vec::convert_to_int_of_same_size(value); };
@@ -98,9 +104,9 @@ class alignas(64) Chunk {
     }
     count_ = count;
     outer_.clear();
-    for (int64_t first = 0; first < count; first += L) {
-      for (unsigned lanes = outer_lanes[first / L]; lanes; lanes &= lanes - 1) {
-        const int64_t i = first + __builtin_ctz(lanes);
+    for (int64_t start = 0; start < count; start += L) {
+      for (unsigned lanes = outer_lanes[start / L]; lanes; lanes &= lanes - 1) {
+        const int64_t i = start + __builtin_ctz(lanes);
         if (i >= count) break;
         const auto cell = bilinear::Cell<T>::at_normalized(points[2 * i + 1], points[2 * i], height_, width_);
         down_[i] = cell.down, right_[i] = cell.right;
@@ -182,7 +188,7 @@ class alignas(64) Chunk {
   Offset offsets_[kPointChunk];
   std::vector<Outer> outer_;
   int64_t count_;
-  const int32_t height_, width_;
+  const int32_t height_, width_, border_;
   const int64_t row_stride_, column_stride_;
 };
 
@@ -213,7 +219,7 @@ int64_t samples_of(const PointProblem<T>& problem, int64_t image, int64_t channe
 
 template <Isa kSet, typename T>
 void PointKernels<kSet, T>::forward(const PointProblem<T>& problem, void* output, TaskQueue& tasks) {
-  Chunk<T> chunk(problem.height, problem.width, problem.row_stride, problem.column_stride);
+  Chunk<T> chunk(problem, problem.row_stride, problem.column_stride);
   with_stored_type<T>(problem.dtype, [&](auto stored) {
     using Stored = decltype(stored);
     for (int64_t number; tasks.next(number);) {
@@ -238,8 +244,9 @@ void PointKernels<kSet, T>::forward(const PointProblem<T>& problem, void* output
 template <Isa kSet, typename T>
 void PointKernels<kSet, T>::input_gradient(const PointProblem<T>& problem, const void* grad, T* result,
                                            TaskQueue& tasks) {
-  const int64_t pixels = int64_t{problem.height} * problem.width;
-  Chunk<T> chunk(problem.height, problem.width, problem.width, 1);
+  const int32_t pitch = problem.width + 2 * problem.border;
+  const int64_t pixels = int64_t{problem.height + 2 * problem.border} * pitch;
+  Chunk<T> chunk(problem, pitch, 1);
   for (int64_t number; tasks.next(number);) {
     const Task<T> task(problem, number);
     T* const maps = result + task.image * problem.channels * pixels;
@@ -254,7 +261,7 @@ void PointKernels<kSet, T>::input_gradient(const PointProblem<T>& problem, const
           }
           prefetch(upstream, c + 1 < task.end_channel ? problem.point_count : kPointChunk, count);
         });
-        chunk.add_to(maps + c * pixels);
+        chunk.add_to(maps + c * pixels + problem.border * (pitch + 1));
       }
     });
   }
@@ -263,7 +270,7 @@ void PointKernels<kSet, T>::input_gradient(const PointProblem<T>& problem, const
 template <Isa kSet, typename T>
 void PointKernels<kSet, T>::points_gradient(const PointProblem<T>& problem, const void* grad, T* result,
                                             TaskQueue& tasks) {
-  Chunk<T> chunk(problem.height, problem.width, problem.row_stride, problem.column_stride);
+  Chunk<T> chunk(problem, problem.row_stride, problem.column_stride);
   for (int64_t number; tasks.next(number);) {
     const Task<T> task(problem, number);
     for_chunks(problem, task, chunk, [&](int64_t first, int64_t count) {

@@ -19,6 +19,7 @@ struct PointProblem {
   c10::ScalarType dtype;
   int64_t channels, image_stride, channel_stride;
   int32_t height, width, row_stride, column_stride;
+  int32_t border;  // 1 if each map, and its gradient, has a pixel of zeros all around; otherwise 0
 
   const T* points;  // contiguous
   int64_t point_count;
