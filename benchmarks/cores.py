@@ -7,6 +7,7 @@ knows nothing of memory bandwidth or shared caches, so it gives a bound, not a m
 
 import argparse
 import heapq
+import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ from mylib import ops
 THREADS = (16, 64)
 AIM, SHORTEST_JUDGED_S = 12, 5e-3  # on the first of THREADS
 WAKING_THREADS_S = 5e-6
-NOT_OPERATORS = ("model/", "recurrent/")
+NOT_OPERATORS = ("model/", "ultralytics/", "recurrent/")
 SEQUENTIAL = ("nms/", "nms_rotated/", "soft_nms/")  # greedy selection within one class
 
 
@@ -47,6 +48,10 @@ class Recording:
     serial: float
     regions: Sequence[Region]
 
+    @property
+    def task_counts(self) -> tuple[int, ...]:
+        return tuple(len(region.tasks) for region in self.regions)
+
     def seconds_on(self, threads: int) -> float:
         return self.serial + sum(region.seconds_on(threads) for region in self.regions)
 
@@ -65,6 +70,9 @@ def record(call: Call, threads: int) -> Recording:
 
 def least_disturbed(recordings: Sequence[Recording]) -> Recording:
     """The shortest time that each step took, in recordings of one plan."""
+    # The tasks that fetch a result's pages vary with its address.
+    usual = statistics.mode(recording.task_counts for recording in recordings)
+    recordings = [recording for recording in recordings if recording.task_counts == usual]
     regions = [
         Region(min(each.setup for each in same), [min(times) for times in zip(*(e.tasks for e in same), strict=True)])
         for same in zip(*(recording.regions for recording in recordings), strict=True)
@@ -94,7 +102,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args(argv)
     prefixes = tuple(options.prefixes or [""])
-    chosen = [b for name, b in all_benchmarks().items() if name.startswith(prefixes)]
+    chosen = [b for name, b in all_benchmarks().items() if name.startswith(prefixes) and b.runs_on("cpu")]
     chosen = [benchmark for benchmark in chosen if not benchmark.name.startswith(NOT_OPERATORS)]
     if not chosen:
         parser.error(f"no operator's case starts with {' or '.join(prefixes)}")
