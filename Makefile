@@ -8,7 +8,7 @@ export PYTHONPATH := $(CURDIR)
 # Two pips must not write to one environment at once. The compilers run in parallel all the same.
 .NOTPARALLEL:
 
-.PHONY: build env demo-env bench-env test lint format clean
+.PHONY: build env demo-env bench-env test test-quick lint format clean
 build: env
 	$(PYTHON) -m buildtools
 
@@ -29,6 +29,11 @@ bench-env: build $(INSTALLED)-bench $(INSTALLED)-bench-no-deps
 
 test: build
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+# Each operator's examples and properties, its values against the reference, and what released versions stored.
+test-quick: build
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 4 -m "not inductor and not subprocess" -k "not agrees_with_torchvision" \
+	  test/ops test/contract/test_values.py test/released $(ARGS)
 
 lint: env
 	$(PYTHON) -m ruff check .
