@@ -22,8 +22,9 @@ BESIDE_THE_PACKAGE = "@loader_path/.." if sys.platform == "darwin" else "$ORIGIN
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"]
 _GCC_TUNING = ["-mno-avx256-split-unaligned-load"]
 _AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-w"]  # GCC 12 warns in its own intrinsics
-# clang would instantiate the precompiled templates in each source again, and warn of each loop that it leaves scalar.
-_FOR_CLANG = ["-fpch-instantiate-templates", "-Wno-pass-failed"]
+# clang would instantiate the precompiled templates in each source again, and warn of each loop that it leaves scalar
+# and of each `&` in a formula that serves vectors too.
+_FOR_CLANG = ["-fpch-instantiate-templates", "-Wno-pass-failed", "-Wno-bitwise-instead-of-logical"]
 _SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
 
 # A source that does not compile against this torch's internals can leave out the feature that needs them.

@@ -138,7 +138,7 @@ def test_the_mask_generation_pipeline_stores_no_logits_at_full_size(monkeypatch)
     pipeline.model.get_image_embeddings = lambda pixels: torch.zeros(1, 256, 64, 64)
 
     def generate():
-        return pipeline(image, points_per_crop=2, pred_iou_thresh=0.8, output_bboxes_mask=True)
+        return pipeline(image, points_per_crop=2, points_per_batch=2, pred_iou_thresh=0.8, output_bboxes_mask=True)
 
     assert len(assert_switched("MaskGenerationPipeline", generate, FLIPS)["masks"]) > 2
     resize_masks, dtypes = mylib.ops.resize_masks, set()

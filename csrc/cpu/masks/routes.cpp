@@ -130,7 +130,7 @@ class OnItsSide {
   }
 
   Sizes operator*() const { return values_; }
-  OptionalSizes or_none() const { return values_.empty() ? OptionalSizes() : OptionalSizes(**this); }
+  OptionalSizes or_none() const { return values_.empty() ? OptionalSizes() : OptionalSizes(values_); }
 
  private:
   c10::SymDimVector values_;

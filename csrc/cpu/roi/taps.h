@@ -60,11 +60,11 @@ class TapStore {
     if (rotated) {
       add_rotated(roi::RotatedGrid<G>::of(box, G(frame.scale), frame.rows, frame.columns, frame.options), frame);
     } else if (frame.is_sampled()) {
-      frame.for_each_sample_axis(box, [this](const auto& axis, G origin, int64_t bins, int64_t extent) {
+      frame.for_each_sample_axis(box, [&](const auto& axis, G origin, int64_t bins, int64_t extent) {
         for (int64_t bin = 0; bin < bins; ++bin) add_samples(axis, origin, bin, extent);
       });
     } else {
-      frame.for_each_pixel_axis(box, [this](const auto& axis, int64_t bins, int64_t extent) {
+      frame.for_each_pixel_axis(box, [&](const auto& axis, int64_t bins, int64_t extent) {
         for (int64_t bin = 0; bin < bins; ++bin) add_pixels(axis.pixels(bin, extent));
       });
     }
