@@ -87,7 +87,8 @@ void on_threads(int64_t threads, c10::function_ref<void()> body) {
 #else
   // at::parallel_for is inline, and so would be serial here. This loop is compiled inside torch.
   const at::Tensor one_for_each = at::detail::empty_cpu({threads}, at::kByte);
-  at::TensorIterator loop = at::TensorIteratorConfig().add_output(one_for_each).build();
+  at::TensorIterator loop =
+      at::TensorIteratorConfig().check_all_same_dtype(false).resize_outputs(false).add_output(one_for_each).build();
   loop.for_each([&](char**, const int64_t*, int64_t, int64_t) { body(); }, /*grain_size=*/1);
 #endif
 }
