@@ -89,29 +89,29 @@ ps_roi_align = partial(pooling, "ps_roi_align", SCORE_MAPS, 300, (32, 700), 7, 2
 ps_roi_pool = partial(pooling, "ps_roi_pool", SCORE_MAPS, 300, (32, 700), 7)
 
 BENCHMARKS = [
-    Benchmark("roi_align/box-head", box_head, Target(12, 6), memory=True, chart="roi_align, 1,000 RoIs"),
-    Benchmark("roi_align/box-head-nhwc", partial(box_head, channels_last=True), Target(15)),
-    Benchmark("roi_align/mask-head", partial(pooling, "roi_align", P3, 100, (64, 224), 14, 2, True), Target(20, 10)),
-    Benchmark("roi_align/adaptive", partial(pooling, "roi_align", C4, 300, (32, 700), 7, -1, True), Target(15, 8)),
+    Benchmark("roi_align/box-head", box_head, Target(16, 8), memory=True, chart="roi_align, 1,000 RoIs"),
+    Benchmark("roi_align/box-head-nhwc", partial(box_head, channels_last=True), Target(25)),
+    Benchmark("roi_align/mask-head", partial(pooling, "roi_align", P3, 100, (64, 224), 14, 2, True), Target(28, 10)),
+    Benchmark("roi_align/adaptive", partial(pooling, "roi_align", C4, 300, (32, 700), 7, -1, True), Target(30, 8)),
     Benchmark(
         "roi_align/rgb-crops",
         partial(pooling, "roi_align", (1, 3, 800, 1216), 200, (32, 400), 64, 2, True),
-        Target(6, 3.5),
+        Target(28, 3.5),
     ),
     Benchmark(
         "roi_align/train",
         partial(pooling, "roi_align", P3, 512, (64, 224), 7, 2, True, train=True),
-        Target(25),
+        Target(33),
         chart="roi_align, forward and backward",
     ),
     Benchmark(
-        "roi_pool/c4", partial(pooling, "roi_pool", C4, 300, (32, 700), 7), Target(12), chart="roi_pool, 300 RoIs"
+        "roi_pool/c4", partial(pooling, "roi_pool", C4, 300, (32, 700), 7), Target(32), chart="roi_pool, 300 RoIs"
     ),
-    Benchmark("roi_pool/train", partial(pooling, "roi_pool", C4, 128, (32, 700), 7, train=True), Target(8)),
-    Benchmark("ps_roi_align/rfcn", ps_roi_align, Target(8), chart="ps_roi_align, 300 RoIs"),
-    Benchmark("ps_roi_align/train", partial(ps_roi_align, train=True), Target(8)),
-    Benchmark("ps_roi_pool/rfcn", ps_roi_pool, Target(5)),
-    Benchmark("ps_roi_pool/train", partial(ps_roi_pool, train=True), Target(5)),
-    Benchmark("pyramid/box-head", partial(pyramid, 1000, 7), Target(10), chart="MultiScaleRoIAlign, 1,000 RoIs"),
-    Benchmark("pyramid/train", partial(pyramid, 512, 7, train=True), Target(10)),
+    Benchmark("roi_pool/train", partial(pooling, "roi_pool", C4, 128, (32, 700), 7, train=True), Target(18)),
+    Benchmark("ps_roi_align/rfcn", ps_roi_align, Target(18), chart="ps_roi_align, 300 RoIs"),
+    Benchmark("ps_roi_align/train", partial(ps_roi_align, train=True), Target(18)),
+    Benchmark("ps_roi_pool/rfcn", ps_roi_pool, Target(13)),
+    Benchmark("ps_roi_pool/train", partial(ps_roi_pool, train=True), Target(10)),
+    Benchmark("pyramid/box-head", partial(pyramid, 1000, 7), Target(12), chart="MultiScaleRoIAlign, 1,000 RoIs"),
+    Benchmark("pyramid/train", partial(pyramid, 512, 7, train=True), Target(24)),
 ]

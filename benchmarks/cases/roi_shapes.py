@@ -38,6 +38,7 @@ def rotated(shape: tuple[int, int, int, int], count: int, side: tuple[float, flo
 
 ODD_SHAPES: dict[str, Callable[[], Case]] = {
     "roi_align/8-boxes": partial(pooling, "roi_align", (1, 4, 16, 16), 8, (100, 600), 2, 2, True),
+    "roi_align/10k-points": partial(pooling, "roi_align", (1, 1, 400, 608), 10_000, (6, 10), 1, 1, True),
     "roi_align/one-box": partial(pooling, "roi_align", P2, 1, (16, 112), 7, 2, True),
     "roi_align/one-wide-box": partial(pooling, "roi_align", P2, 1, (700, 800), 7, 2, True),
     "roi_align/wide-boxes": partial(pooling, "roi_align", P2, 200, (100, 600), 7, 2, True),

@@ -60,6 +60,13 @@ DeformPlan<T>::DeformPlan(const deform::Shape& shape, int64_t most_chunk_channel
   chunk_channels = std::min(most_chunk_channels, shape.offset_group_channels());
   chunks_per_offset_group = ceil_div(shape.offset_group_channels(), chunk_channels);
   tile_pixels = std::min(most_tile_pixels, round_up(all_pixels().count, this->lanes));
+#if defined(__x86_64__)
+  // Half of each AVX-512 vector would be idle, and its transposes cost more.
+  if (active_isa() == Isa::kAvx512 && chunk_channels > kNarrowChunk && 2 * chunk_channels <= this->lanes) {
+    this->sample = DeformSamplingKernels<Isa::kAvx2, T>::sample;
+    this->backpropagate = DeformSamplingKernels<Isa::kAvx2, T>::backpropagate;
+  }
+#endif
   const double samples = static_cast<double>(all_pixels().count) * shape.channels * shape.taps();
   threaded = samples * (shape.group_filters() + 32) > kThreadedWork;
 }
