@@ -125,7 +125,7 @@ def check_rebuild(environment: Environment):
 def check_sdist(environment: Environment):
     environment.run("git", "clone", "--quiet", ROOT, "clone")
     log = environment.run(sys.executable, "-m", "build", "--sdist", "--outdir", "dist", "clone")
-    assert re.findall(r"(?m)^  - ([a-z]+)", log) == ["setuptools"], f"an sdist needs only setuptools:\n{log}"
+    assert set(re.findall(r"(?m)^  - ([a-z]+)", log)) == {"setuptools"}, f"an sdist needs only setuptools:\n{log}"
     environment.pip("install", *environment.folder.glob("dist/*.tar.gz"))
     environment.run_example()
 
