@@ -10,6 +10,7 @@
 
 // Only now, or <immintrin.h> would not mark its functions as needing AVX-512. <sleef.h> asks for it.
 #define __AVX512F__ 1
+#include <sleef.h>
 
 namespace at::vec {
 namespace emulated {
@@ -106,6 +107,11 @@ bool compare(T a, T b, int predicate) {
   MYLIB_BINARY(min_##x, V, Half);                                                                               \
   MYLIB_BINARY(max_##x, V, Half);                                                                               \
   MYLIB_BINARY(and_##x, V, Half);                                                                               \
+  MYLIB_BINARY(andnot_##x, V, Half);                                                                            \
+  MYLIB_BINARY(xor_##x, V, Half);                                                                               \
+  inline V _mm512_sqrt_##x(V a) {                                                                               \
+    return MYLIB_HALVES(Half, _mm256_sqrt_##x, a);                                                              \
+  }                                                                                                             \
   MYLIB_BINARY(or_##x, V, Half);                                                                                \
   inline V _mm512_fmadd_##x(V a, V b, V c) {                                                                    \
     return MYLIB_HALVES(Half, _mm256_fmadd_##x, a, b, c);                                                       \
@@ -142,6 +148,36 @@ MYLIB_ANY_LANES(epi64, __m512i, int64_t)
 MYLIB_BINARY(add_epi32, __m512i, __m256i)
 MYLIB_BINARY(add_epi64, __m512i, __m256i)
 MYLIB_BINARY(packus_epi32, __m512i, __m256i)
+MYLIB_BINARY(mullo_epi32, __m512i, __m256i)
+MYLIB_BINARY(sllv_epi32, __m512i, __m256i)
+
+// torch's own copies of these are AVX-512 machine code.
+#define MYLIB_SLEEF(name, float_accuracy)                                       \
+  template <typename... Rest>                                                   \
+  __m512 Sleef_##name##f16_##float_accuracy(__m512 a, Rest... rest) {           \
+    return MYLIB_HALVES(__m256, Sleef_##name##f8_##float_accuracy, a, rest...); \
+  }                                                                             \
+  template <typename... Rest>                                                   \
+  __m512d Sleef_##name##d8_u10(__m512d a, Rest... rest) {                       \
+    return MYLIB_HALVES(__m256d, Sleef_##name##d4_u10, a, rest...);             \
+  }
+MYLIB_SLEEF(atan, u10)
+MYLIB_SLEEF(cos, u35)
+MYLIB_SLEEF(sin, u35)
+MYLIB_SLEEF(exp, u10)
+MYLIB_SLEEF(expm1, u10)
+MYLIB_SLEEF(log1p, u10)
+MYLIB_SLEEF(pow, u10)
+
+inline __m512i _mm512_mullo_epi64(__m512i a, __m512i b) {
+  return __m512i(__v8du(a) * __v8du(b));
+}
+inline __m512i _mm512_cvttps_epi32(__m512 a) {
+  return MYLIB_LANES(__m512i, int32_t, _mm_cvttss_si32(_mm_set_ss(a[i])));
+}
+inline __m512i _mm512_cvttpd_epi64(__m512d a) {
+  return MYLIB_LANES(__m512i, int64_t, _mm_cvttsd_si64(_mm_set_sd(a[i])));
+}
 
 inline __m512i _mm512_loadu_si512(const void* p) {
   return emulated::load<__m512i>(p);
@@ -198,6 +234,10 @@ inline __m512 _mm512_shuffle_f32x4(__m512 a, __m512 b, int order) {
 }
 
 }  // namespace at::vec
+
+namespace mylib::cpu {
+using at::vec::_mm512_cmp_ps_mask, at::vec::_mm512_mask_blend_ps;
+}
 
 // Where c10::Half converts single values.
 namespace torch::headeronly::vec {
