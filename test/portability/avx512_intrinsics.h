@@ -175,8 +175,8 @@ inline __m512i _mm512_mullo_epi64(__m512i a, __m512i b) {
 inline __m512i _mm512_cvttps_epi32(__m512 a) {
   return MYLIB_LANES(__m512i, int32_t, _mm_cvttss_si32(_mm_set_ss(a[i])));
 }
-inline __m512i _mm512_cvttpd_epi64(__m512d a) {
-  return MYLIB_LANES(__m512i, int64_t, _mm_cvttsd_si64(_mm_set_sd(a[i])));
+inline __m512i _mm512_cvtpd_epi64(__m512d a) {
+  return MYLIB_LANES(__m512i, int64_t, _mm_cvtsd_si64(_mm_set_sd(a[i])));
 }
 
 inline __m512i _mm512_loadu_si512(const void* p) {
@@ -236,7 +236,7 @@ inline __m512 _mm512_shuffle_f32x4(__m512 a, __m512 b, int order) {
 }  // namespace at::vec
 
 namespace mylib::cpu {
-using at::vec::_mm512_cmp_ps_mask, at::vec::_mm512_mask_blend_ps;
+using at::vec::_mm512_cmp_ps_mask, at::vec::_mm512_mask_blend_ps, at::vec::_mm512_mask_permutex2var_ps;
 }
 
 // Where c10::Half converts single values.
