@@ -43,8 +43,8 @@ def bad_mask_inputs(name: str) -> tuple[BadInput, ...]:
 
 
 def plain_mask_nms(masks, scores, iou_threshold, idxs=None, mode="iou") -> Tensor:
-    overlaps = definition_of("mask_iou")
-    return greedy(lambda i: overlaps(masks[i : i + 1], masks, mode)[0], scores, iou_threshold, idxs, None)
+    overlaps = definition_of("mask_iou")(masks, masks, mode)
+    return greedy(lambda i: overlaps[i], scores, iou_threshold, idxs, None)
 
 
 def plain_components(masks: Tensor, connectivity: int = 8) -> tuple[Tensor, Tensor]:
