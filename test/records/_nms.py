@@ -43,6 +43,8 @@ def greedy(iou_row, scores: Tensor, iou_threshold: float, idxs: Tensor | None, m
 
 
 def plain_nms(boxes, scores, iou_threshold, max_output=None, idxs=None) -> Tensor:
+    if boxes.numel() == 0:  # as in torchvision, the other arguments are then not read
+        return torch.zeros(0, dtype=torch.int64)
     boxes = as_computed(boxes.detach())
     return greedy(lambda i: iou_with(boxes[i], boxes), scores, iou_threshold, idxs, max_output)
 
