@@ -142,16 +142,18 @@ C10_NOINLINE Key best_of_raw_extremes(Ranking<Key> ranking, const Key* run, int6
   using Unsigned = std::make_unsigned_t<Key>;
   constexpr int64_t kWidth = 2 * kLanes<Key>;
   alignas(64) Key positive[kWidth], negative[kWidth], nearest[kWidth];
-  for (int64_t i = 0; i < kWidth; ++i) positive[i] = negative[i] = nearest[i] = run[length - kWidth + i];
-#pragma GCC unroll 2
-  for (int64_t start = 0; start + kWidth < length; start += kWidth) {
+  for (int64_t i = 0; i < kWidth; ++i) positive[i] = negative[i] = nearest[i] = run[i];
+  const auto take = [&](const Key* values) C10_ALWAYS_INLINE_ATTRIBUTE {
 #pragma omp simd
     for (int64_t i = 0; i < kWidth; ++i) {
-      positive[i] = larger(positive[i], run[start + i]);
-      negative[i] = larger<Unsigned>(negative[i], run[start + i]);
-      nearest[i] = smaller<Compared>(nearest[i], run[start + i]);
+      positive[i] = larger(positive[i], values[i]);
+      negative[i] = larger<Unsigned>(negative[i], values[i]);
+      nearest[i] = smaller<Compared>(nearest[i], values[i]);
     }
-  }
+  };
+#pragma GCC unroll 2
+  for (int64_t start = kWidth; start + kWidth < length; start += kWidth) take(run + start);
+  take(run + length - kWidth);  // last, since a jump ahead would break the hardware's prefetching
   Key best = Ranking<Key>::kLowest;
 #pragma omp simd reduction(max : best)
   for (int64_t i = 0; i < kWidth; ++i) {

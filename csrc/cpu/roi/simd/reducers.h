@@ -5,6 +5,8 @@
 
 #include <c10/util/bit_cast.h>
 
+#include <cstring>
+
 #include "cpu/base/simd/transpose.h"
 #include "cpu/base/simd/vec.h"
 #include "cpu/roi/simd/kernels.h"
@@ -23,6 +25,27 @@ struct Sum {
   void store(T* target, const State& sum) const { sum.store(target); }
 };
 
+template <typename T>
+C10_ALWAYS_INLINE Vec<T> where_greater(Vec<T> a, Vec<T> b, Vec<T> yes, Vec<T> no) {
+#if defined(CPU_CAPABILITY_AVX512)  // at::vec would turn the mask into a vector and back
+  if constexpr (std::is_same_v<T, float>) return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_GT_OQ), no, yes);
+#elif defined(CPU_CAPABILITY_DEFAULT) && !defined(__aarch64__)  // at::vec would branch for each lane
+  typedef T Register __attribute__((vector_size(16)));
+  Vec<T> chosen;
+  for (size_t byte = 0; byte < sizeof(chosen); byte += sizeof(Register)) {
+    const auto part_of = [byte](const Vec<T>& values) {
+      Register part;
+      std::memcpy(&part, reinterpret_cast<const char*>(&values) + byte, sizeof(part));
+      return part;
+    };
+    const Register part = part_of(a) > part_of(b) ? part_of(yes) : part_of(no);
+    std::memcpy(reinterpret_cast<char*>(&chosen) + byte, &part, sizeof(part));
+  }
+  return chosen;
+#endif
+  return Vec<T>::blendv(no, yes, a > b);
+}
+
 // Passes over NaN.
 template <typename T>
 struct Maximum {
@@ -32,19 +55,11 @@ struct Maximum {
   State start(bool empty) const { return State(empty ? T(0) : T(roi::kLowestMaximum)); }
   void add(State& best, Vec<T> values, Tap<T>) const {
     // On x86, clamp_min is one instruction that keeps `best` beside a NaN. NEON's gives NaN.
-    best = kIsa == Isa::kBaseline ? State::blendv(best, values, values > best) : at::vec::clamp_min(best, values);
+    best = kIsa == Isa::kBaseline ? where_greater(values, best, values, best) : at::vec::clamp_min(best, values);
   }
   void merge(State& best, const T* partial, Tap<T> tap) const { add(best, Vec<T>::loadu(partial), tap); }
   void store(T* target, const State& best) const { best.store(target); }
 };
-
-template <typename T>
-C10_ALWAYS_INLINE Vec<T> where_greater(Vec<T> a, Vec<T> b, Vec<T> yes, Vec<T> no) {
-#if defined(CPU_CAPABILITY_AVX512)  // at::vec would turn the mask into a vector and back
-  if constexpr (std::is_same_v<T, float>) return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_GT_OQ), no, yes);
-#endif
-  return Vec<T>::blendv(no, yes, a > b);
-}
 
 // Also finds the first pixel that holds the maximum, and stores its bits `pixels_at` elements after the value.
 template <typename T>
