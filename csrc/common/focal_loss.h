@@ -56,7 +56,7 @@ class FocalLoss {
   MYLIB_HOST_DEVICE V target_slope() const {
     const V entropy = softplus_ + margin_times(wrong_);
     const V wrong_slope = weight_ * (margin_times(focus_) + times_focus_slope(entropy) * (likely_ - unlikely_));
-    return V(weight_slope_) * entropy * focus_ - along_logit(wrong_slope);
+    return (weight_slope_ == 0 ? V(0) : V(weight_slope_) * entropy * focus_) - along_logit(wrong_slope);
   }
 
  private:
@@ -66,7 +66,7 @@ class FocalLoss {
   MYLIB_HOST_DEVICE V along_logit(V slope) const { return select(logit_ < V(0), V(0) - slope, slope); }
 
   MYLIB_HOST_DEVICE V times_focus_slope(V entropy) const {
-    return kSquare ? (error_ + error_) * entropy : V(gamma_) * focus_ * ratio(entropy, error_);
+    return kSquare ? (error_ + error_) * entropy : gamma_ == 0 ? V(0) : V(gamma_) * focus_ * ratio(entropy, error_);
   }
 
   double gamma_, weight_slope_;

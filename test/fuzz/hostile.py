@@ -39,8 +39,6 @@ def assert_matches_despite_hostile_values(record: Record, arguments: Arguments, 
             other = with_hostile_values_as(value)[position]
             reached |= wanted != other if other.shape == wanted.shape else True
         variable = variables[position - first_gradient] if position >= first_gradient else None
-        if variable is not None:
-            reached |= ~variable.isfinite()
         if any(variable is tensor for tensor in tensors_in(arguments, record.coordinates)):
             reached |= ~variable.isfinite().all(-1, keepdim=True)  # one coordinate spoils its whole point or box
         if any(variable is tensor for tensor in tensors_in(arguments, record.boxes)):
