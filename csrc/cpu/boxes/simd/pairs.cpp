@@ -97,13 +97,20 @@ MYLIB_FLATTEN Lanes<T> slope_lanes(const PairOptions& options, const Lanes<T>* f
 constexpr int64_t kPartnersPerRun = 256;
 constexpr int kMostColumns = 5;
 
+struct GradientLists {
+  const BoxList &own, &partners;
+};
+
+GradientLists lists_for(const PairGradient& wanted, const Pairs& pairs) {
+  return wanted.of_first ? GradientLists{pairs.first, pairs.second} : GradientLists{pairs.second, pairs.first};
+}
+
 // For a box that has too few companions to fill a vector: its partners take the lanes.
 template <typename T, typename Slope>
 void fill_gradient_of_one(Slope slope, const Pairs& pairs, const PairGradient& wanted, int64_t entry, int64_t box) {
   using V = Lanes<T>;
   const int columns = columns_of(pairs.formula);
-  const BoxList &own_list = wanted.of_first ? pairs.first : pairs.second,
-                &partner_list = wanted.of_first ? pairs.second : pairs.first;
+  const auto [own_list, partner_list] = lists_for(wanted, pairs);
   const T* upstream = static_cast<const T*>(wanted.upstream) + entry * wanted.entry_stride + box * wanted.own_stride;
   V sides[2][kMostColumns];
   double totals[kMostColumns] = {};
@@ -126,8 +133,7 @@ template <typename T, typename Slope>
 void fill_gradient(Slope slope, const Pairs& pairs, const PairGradient& wanted, int64_t entry, BoxSpan boxes) {
   using V = Lanes<T>;
   const int columns = columns_of(pairs.formula);
-  const BoxList &own_list = wanted.of_first ? pairs.first : pairs.second,
-                &partner_list = wanted.of_first ? pairs.second : pairs.first;
+  const auto [own_list, partner_list] = lists_for(wanted, pairs);
   const int64_t partners = pairs.paired ? 1 : partner_list.count, end = boxes.begin + boxes.count;
   V sides[2][kMostColumns], total[kMostColumns], run[kMostColumns];
   V *own = sides[!wanted.of_first], *partner = sides[wanted.of_first];
