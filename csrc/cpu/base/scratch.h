@@ -9,6 +9,8 @@
 
 namespace mylib::cpu {
 
+constexpr size_t kHugePage = 2 << 20, kLeastBytesOnHugePages = 2 * kHugePage;
+
 // Asks for huge pages behind a large buffer that has not been written yet: page faults would outweigh the kernel.
 void advise_huge_pages(void* data, size_t bytes);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cpu/base/pages.h"
 #include "cpu/base/tensors.h"
 #include "cpu/masks/route_plan.h"
 #include "ops/masks/route_checks.h"

@@ -1,7 +1,6 @@
 #include "cpu/masks/route_plan.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "ops/masks/route_checks.h"
 
@@ -12,25 +11,6 @@ namespace {
 constexpr double kLeastThreadedWork = 1 << 16, kLeastBandWork = 1 << 14, kMostBandWork = 1 << 22;
 constexpr int64_t kBandsPerThread = 6;
 constexpr int64_t kLeastBandRows = 8;  // each band widens a row or two that its neighbour does too
-
-constexpr uintptr_t kHugePage = 2 << 20, kFillPiece = 256 << 10;
-
-// Calls `body(begin, bytes)` in parallel for the tensor's memory, cut at the multiples of `piece`.
-void for_pieces(const at::Tensor& tensor, uintptr_t piece, c10::function_ref<void(char*, size_t)> body) {
-  char* const data = static_cast<char*>(tensor.mutable_data_ptr());
-  const uintptr_t lead = reinterpret_cast<uintptr_t>(data) % piece, end = lead + tensor.nbytes();
-  if (end == lead) return;
-  parallel_tasks((end + piece - 1) / piece,
-                 [&](int64_t i) {
-                   const uintptr_t from = std::max(i * piece, lead), to = std::min((i + 1) * piece, end);
-                   body(data + (from - lead), to - from);
-                 },
-                 tensor.nbytes() > piece);
-}
-
-bool has_huge_pages(const at::Tensor& output) {
-  return output.nbytes() >= 2 * kHugePage;
-}
 
 }  // namespace
 
@@ -88,15 +68,6 @@ Bands cut_into_bands(const std::vector<Window>& windows, double pixel_cost) {
     for (int64_t i = 0; i < count; ++i) bands.list.push_back({static_cast<int64_t>(index), {edge(i), edge(i + 1)}});
   }
   return bands;
-}
-
-void fill_bytes(const at::Tensor& output, int value) {
-  for_pieces(output, has_huge_pages(output) ? kHugePage : kFillPiece,
-             [&](char* begin, size_t bytes) { std::memset(begin, value, bytes); });
-}
-
-void map_huge_pages(const at::Tensor& output) {
-  if (has_huge_pages(output)) for_pieces(output, kHugePage, [](char* begin, size_t) { *begin = 0; });
 }
 
 }  // namespace mylib::cpu

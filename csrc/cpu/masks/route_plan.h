@@ -26,12 +26,6 @@ struct Bands {
 // Cuts the windows' rows into tasks. `pixel_cost` is a pixel's work, as a multiple of one in a plain enlargement.
 Bands cut_into_bands(const std::vector<Window>& windows, double pixel_cost);
 
-// Sets every byte of a new tensor.
-void fill_bytes(const at::Tensor& output, int value);
-
-// Maps the huge pages of a new tensor, each from one thread. Threads that fault on the same one would all clear it.
-void map_huge_pages(const at::Tensor& output);
-
 // The needed gradients of coefficients times prototypes, from that of the product, which is read inside the windows.
 std::vector<at::Tensor> product_gradients(const at::Tensor& grad_product, const at::Tensor& prototypes,
                                           const at::Tensor& coefficients, const std::vector<Window>& windows,

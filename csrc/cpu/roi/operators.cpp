@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "common/host_device.h"
+#include "cpu/base/pages.h"
 #include "cpu/base/parallel.h"
 #include "cpu/base/scratch.h"
 #include "cpu/base/simd/prefetch.h"

@@ -10,8 +10,8 @@
 #include "cpu/roi/plan.h"
 
 #include <algorithm>
-#include <cstring>
 
+#include "cpu/base/pages.h"
 #include "cpu/base/parallel.h"
 #include "cpu/base/tensors.h"
 #include "cpu/roi/layout.h"
@@ -27,8 +27,6 @@ namespace {
 constexpr double kValuesWorthThreads = 5e4;  // read or written
 constexpr double kWaveBytesPerThread = 4 << 20;
 constexpr double kBytesPerBox = 128;  // beside its taps
-constexpr int64_t kLeastStretchBytes = 256 << 10, kPageBytes = 4096;
-constexpr size_t kFreshOutputBytes = 32 << 20;  // the allocator reuses the memory of smaller ones
 
 // One call's kernels, all of one vector width.
 template <typename T>
@@ -161,24 +159,6 @@ void run_wave(const RoiJob& job, const Wave& wave, const Kernels<T>& kernels, co
   parallel_workers(schedule.task_count(), work, threaded);
 }
 
-// Calls `body(data, bytes)` on a dense tensor. Threads take long stretches, or they would queue for the same fresh
-// pages.
-template <typename Body>
-void for_each_stretch(const at::Tensor& tensor, Body body) {
-  char* data = static_cast<char*>(tensor.mutable_data_ptr());
-  const int64_t bytes = tensor.nbytes(), stretch = std::max(kLeastStretchBytes, ceil_div(bytes, thread_count()));
-  parallel_tasks(ceil_div(bytes, stretch),
-                 [&](int64_t task) { body(data + task * stretch, std::min(stretch, bytes - task * stretch)); });
-}
-
-// Each slice of the channels writes all over the output, so all threads would meet at each fresh page.
-void fetch_fresh_pages(const at::Tensor& output) {
-  if (thread_count() == 1 || output.nbytes() < kFreshOutputBytes) return;
-  for_each_stretch(output, [](char* data, int64_t bytes) {
-    for (int64_t byte = 0; byte < bytes; byte += kPageBytes) data[byte] = 0;
-  });
-}
-
 template <typename T>
 void run_through_taps(RoiJob& job, BoxList boxes, at::TensorList maps, const at::Tensor& pooled,
                       const at::Tensor& argmax) {
@@ -191,7 +171,8 @@ void run_through_taps(RoiJob& job, BoxList boxes, at::TensorList maps, const at:
   for (const RoiMap& map : job.maps) {
     if (job.adds || (job.backward && map.layout == RoiLayout::kPixels)) clear(map.tensor);
   }
-  if (!job.backward) fetch_fresh_pages(pooled);
+  // Each slice of the channels writes all over the output, so all threads would meet at each fresh page.
+  if (!job.backward) map_fresh_pages(pooled);
   for (const Wave& wave : waves) run_wave(job, wave, kernels, pooled, argmax);
   for (size_t i = 0; i < maps.size(); ++i) {
     if (job.backward && !job.maps[i].tensor.is_same(maps[i])) maps[i].copy_(job.maps[i].tensor);
@@ -228,10 +209,6 @@ void pool_boxes(const roi::Call& call, PlacedBoxes& boxes, at::TensorList maps, 
 void spread_boxes(const roi::Call& call, PlacedBoxes& boxes, const at::Tensor& grad, at::TensorList map_grads) {
   if (grad.numel() == 0) return void(std::for_each(map_grads.begin(), map_grads.end(), clear));
   run(job_for(call, boxes, map_grads, grad, /*backward=*/true), boxes.placed, map_grads, grad, {});
-}
-
-void clear(const at::Tensor& tensor) {
-  for_each_stretch(tensor, [](char* data, int64_t bytes) { std::memset(data, 0, bytes); });
 }
 
 }  // namespace mylib::cpu

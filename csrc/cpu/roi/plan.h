@@ -15,7 +15,4 @@ void pool_boxes(const roi::Call& call, PlacedBoxes& boxes, at::TensorList maps, 
 // Writes all of `map_grads`, which are dense and of the compute type, from the contiguous `grad`.
 void spread_boxes(const roi::Call& call, PlacedBoxes& boxes, const at::Tensor& grad, at::TensorList map_grads);
 
-// Fills a dense tensor with zeros.
-void clear(const at::Tensor& tensor);
-
 }  // namespace mylib::cpu

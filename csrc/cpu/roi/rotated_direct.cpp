@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/base/pages.h"
 #include "cpu/base/parallel.h"
-#include "cpu/roi/plan.h"
 #include "cpu/roi/schedule.h"
 #include "cpu/roi/simd/rotated.h"
 
