@@ -1,15 +1,18 @@
 """ultralytics as an oracle."""
 
-import os
+from importlib.util import find_spec
 
 import pytest
 import torch
 from torch import Tensor
 
+from benchmarks.cases._ultralytics import import_ultralytics
+
 
 def ultralytics_module(name: str):
-    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
-    return pytest.importorskip(f"ultralytics.{name}")
+    if not find_spec("ultralytics"):
+        pytest.skip("ultralytics is not installed")
+    return import_ultralytics(name)
 
 
 def in_radians(boxes: Tensor) -> Tensor:
