@@ -1,11 +1,9 @@
-from importlib.util import find_spec
-
 import pytest
 import torch
 from records import all_records, assert_identical, assert_matches, map_tensors
 from support.memory import peak_bytes
+from support.yolo import ultralytics_module
 
-from benchmarks.cases._ultralytics import import_ultralytics
 from benchmarks.cases.assign import as_ultralytics_takes, training_batch
 from mylib import ops
 from mylib.ops._definition import definition_of
@@ -96,11 +94,10 @@ def test_negative_scores_rank_below_the_anchors_outside(device):
         record.assert_matches(record.function(**arguments), record.expected(arguments), arguments, f"seed {seed}")
 
 
-@pytest.mark.skipif(not find_spec("ultralytics"), reason="needs ultralytics")
 @pytest.mark.parametrize(("topk", "final_topk"), [(10, None), (7, 1), (13, 3)])
 @pytest.mark.parametrize("rotated", [False, True], ids=["upright", "rotated"])
 def test_agrees_with_ultralytics(rotated, topk, final_topk, device):
-    tal = import_ultralytics("utils.tal")
+    tal = ultralytics_module("utils.tal")
     kind = tal.RotatedTaskAlignedAssigner if rotated else tal.TaskAlignedAssigner
     oracle = kind(topk, num_classes=5, alpha=0.5, beta=6.0, topk2=final_topk)
     for seed in range(3):
