@@ -50,6 +50,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def on_cuda_kernels(device):
+    """True on the stand-in too, whose tensors are on the CPU."""
+    return device != "cpu" or build_info["cuda"] == "stand-in"
+
+
 @pytest.fixture(autouse=True)
 def seeded_on_the_usual_threads():
     """Seeds torch, and undoes a test's `torch.set_num_threads`."""

@@ -22,23 +22,24 @@ def differentiable_part(record, sample: int, device):
     return lambda *tensors: tuple(r for r in as_tuple(call(*tensors)) if r.is_floating_point()), leaves
 
 
-def reordering_slack(device):
-    return 0.0 if device == "cpu" else 1e-12
+@pytest.fixture
+def reordering_slack(on_cuda_kernels):
+    """Atomics add in another order on each call."""
+    return 1e-12 if on_cuda_kernels else 0.0
 
 
 @for_true_slopes
-def test_gradcheck_in_both_modes(record, device):
+def test_gradcheck_in_both_modes(record, device, reordering_slack):
     for seed in range(6):
         call, leaves = differentiable_part(record, seed, device)
-        assert gradcheck(call, leaves, check_forward_ad=True, fast_mode=seed > 1, nondet_tol=reordering_slack(device))
+        assert gradcheck(call, leaves, check_forward_ad=True, fast_mode=seed > 1, nondet_tol=reordering_slack)
 
 
 @for_true_slopes
-def test_gradgradcheck_in_both_modes(record, device):
+def test_gradgradcheck_in_both_modes(record, device, reordering_slack):
     for seed in range(6):
         call, leaves = differentiable_part(record, seed, device)
-        slack = reordering_slack(device)
-        assert gradgradcheck(call, leaves, check_fwd_over_rev=True, fast_mode=seed > 0, nondet_tol=slack)
+        assert gradgradcheck(call, leaves, check_fwd_over_rev=True, fast_mode=seed > 0, nondet_tol=reordering_slack)
 
 
 @for_differentiable

@@ -130,12 +130,13 @@ def test_leaves_its_arguments_alone(record, device):
         for bad in record.bad_inputs
     ],
 )
-def test_bad_input_gets_a_clear_error(record, bad, device):
+def test_bad_input_gets_a_clear_error(record, bad, device, on_cuda_kernels):
     if bad.needs_values and device != "cpu":
         pytest.skip("a device-side assertion would end this process's use of the GPU")
+    message = f"{bad.message}|device-side assert triggered" if bad.needs_values and on_cuda_kernels else bad.message
     arguments = bad.applied_to(record.arguments(count=5))
     for place in [device] if bad.needs_values or record.data_dependent_shape else [device, "meta"]:
         placed = map_tensors(lambda tensor, place=place: tensor.to(place) if tensor.is_cpu else tensor, arguments)
         for call in (record.function, record.operator):
-            with pytest.raises((RuntimeError, ValueError, IndexError, TypeError), match=bad.message):
+            with pytest.raises((RuntimeError, ValueError, IndexError, TypeError), match=message):
                 call(**placed)
