@@ -1,4 +1,7 @@
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -39,6 +42,13 @@ def test_each_pixels_loss_is_accurate_however_small(device):
     boxes, ones = torch.tensor([[0, 0, 1, 1]] * 1001, device=device), torch.ones(1001, 1, 1, device=device)
     expected = (-logits[:, 0].double()).exp().log1p().float()
     torch.testing.assert_close(assembled_mask_loss(ones[:1], logits, boxes, ones), expected, rtol=5e-7, atol=0)
+
+
+@pytest.mark.subprocess
+def test_so_it_is_on_a_cpu_without_fused_multiply_add():
+    test = f"{__file__}::{test_each_pixels_loss_is_accurate_however_small.__name__}[cpu]"
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
+    subprocess.run([sys.executable, "-m", "pytest", "-q", test], env=environment, check=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int8, torch.int64, torch.float64], ids=str)
