@@ -89,6 +89,7 @@ RECORDS = [
             BAD_EPS,
             BadInput("NaN floor", {"variance_floor": float("nan")}, "variance_floor must be finite"),
             BadInput("huge floor", {"variance_floor": 3e38}, r"variance_floor must be at most 1e\+12"),
+            BadInput("huge eps", {"eps": 1e300}, r"eps must be at most 1e\+12"),
         ),
         sample=partial(overlap_sample, columns=5, eps=(0.0, 0.0, 1e-7), variance_floor=(0.0, 0.0, 0.01)),
     ),

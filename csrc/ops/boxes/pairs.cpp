@@ -100,9 +100,9 @@ class PairCall {
       const double number = value.toDouble();
       TORCH_CHECK_VALUE(number >= 0 && std::isfinite(number), op_, ": ", name, " must be finite and at least 0, got ",
                         number);
-      constexpr double kLargestVarianceFloor = 1e12;  // products of variances must fit float32
-      TORCH_CHECK_VALUE(name == "eps" || number <= kLargestVarianceFloor, op_, ": variance_floor must be at most ",
-                        kLargestVarianceFloor, ", got ", number);
+      constexpr double kLargestProbIouOption = 1e12;  // products of variances must fit float32
+      TORCH_CHECK_VALUE(formula_ != Formula::kProbIou || number <= kLargestProbIouOption, op_, ": ", name,
+                        " must be at most ", kLargestProbIouOption, ", got ", number);
       (name == "eps" ? options_.eps : options_.variance_floor) = number;
     }
   }
