@@ -108,8 +108,8 @@ class Record:
     """The dtype of each result. By default the reference's, or that of the first of `data` for a floating one."""
     python_only: tuple[str, ...] = ()
     """Parameters of the Python function that the schema lacks, such as aliases."""
-    tolerance: float = 0.0
-    """An accuracy that the operator documents, where that is coarser than rounding."""
+    tolerance: float | Callable[[Arguments], float] = 0.0
+    """An accuracy that the operator documents, where that is coarser than rounding. It may depend on the call."""
 
     @property
     def is_public(self) -> bool:
@@ -191,7 +191,8 @@ class Record:
     def tolerance_for(self, arguments: Arguments) -> float:
         """The rounding of the narrowest type that a call with `arguments` computes in."""
         double = all(tensor.dtype == torch.float64 for tensor in tensors_in(arguments) if tensor.is_floating_point())
-        return max(self.tolerance, 1e-11 if double else 3e-5)
+        documented = self.tolerance(arguments) if callable(self.tolerance) else self.tolerance
+        return max(documented, 1e-11 if double else 3e-5)
 
     def undecided_in(self, arguments: Arguments) -> tuple[Tensor | None, ...]:
         masks = self.undecided(**for_reference(arguments)) if self.undecided else ()

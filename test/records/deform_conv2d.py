@@ -92,6 +92,13 @@ def torchvision_deform_conv2d(**arguments) -> Tensor:
     return torchvision.ops.deform_conv2d(**arguments)
 
 
+def rounding_before_a_wider_bias(a: dict) -> float:
+    """As in torchvision, such a bias is added to a result that has the input's dtype."""
+    dtype = a["input"].dtype
+    widens = a["bias"] is not None and torch.promote_types(dtype, a["bias"].dtype) != dtype
+    return torch.finfo(dtype).eps if widens else 0.0
+
+
 def zeros(**shapes):
     """A valid call, with zeros of other shapes for some of its tensors."""
     shapes = {"input": (2, 6, 5, 5), "offset": (2, 18, 3, 3), "weight": (4, 6, 3, 3)} | shapes
@@ -153,5 +160,6 @@ RECORDS = [
         torchvision=torchvision_deform_conv2d,
         module=module,
         autocast=("input", "weight", "bias"),
+        tolerance=rounding_before_a_wider_bias,
     )
 ]

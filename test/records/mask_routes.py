@@ -3,6 +3,7 @@ from torch.nn.functional import grid_sample, interpolate, pad
 
 from mylib.ops._definition import definition_of
 from records import BadInput, Draw, Record
+from records._route_reach import reach_in_doubt
 
 ROUTE = "SymInt[]? via=None, SymInt[]? crop=None"
 BACKWARD_ROUTE = "SymInt[] size, float? threshold, SymInt[]? via, SymInt[]? crop"
@@ -87,6 +88,7 @@ def paste_by_torch(masks, boxes, size, threshold, aligned):
     else:
         from torchvision.models.detection.roi_heads import expand_boxes
 
+        masks = masks.double()  # float32 positions are too coarse in a mask of hundreds of pixels
         values = masks.new_zeros(len(masks), height, width)
         for i, (x1, y1, x2, y2) in enumerate(
             expand_boxes(boxes, (masks.shape[2] + 2) / masks.shape[2]).long().tolist()
@@ -116,19 +118,21 @@ def magnitudes_on_route(maps, size, via, crop):
 
 
 def resize_undecided(logits, size, threshold, via, crop):
+    doubt = reach_in_doubt(logits, size, via, crop)
     if threshold is None:
-        return None
+        return doubt
     values = definition_of("resize_masks")(logits, size, None, via, crop)
-    return near(values, threshold, magnitudes_on_route(logits, size, via, crop))
+    return near(values, threshold, magnitudes_on_route(logits, size, via, crop)) | doubt
 
 
 def assemble_undecided(prototypes, coefficients, boxes, size, threshold, via, crop):
-    if threshold is None:
-        return None
     values = definition_of("assemble_masks")(prototypes, coefficients, boxes, size, None, via, crop)
     terms = torch.einsum("nc,chw->nhw", coefficients.abs().to(values.dtype), prototypes.abs().to(values.dtype))
     in_box = definition_of("assemble_masks")(torch.ones(1, 1, 1), torch.ones(len(boxes), 1), boxes, size)
-    return near(values, threshold, magnitudes_on_route(terms, size, via, crop)) & in_box
+    doubt = reach_in_doubt(terms, size, via, crop)
+    if threshold is not None:
+        doubt |= near(values, threshold, magnitudes_on_route(terms, size, via, crop))
+    return doubt & in_box
 
 
 def stability_undecided(logits, size, threshold, offset, via, crop):
@@ -141,7 +145,7 @@ def argmax_undecided(scores, size, via, crop):
     values = definition_of("resize_masks")(maps, size, None, via, crop).view(shape)
     slack = rounding(magnitudes_on_route(maps, size, via, crop).view(shape))
     rivals = values + slack >= (values - slack).amax(-3, keepdim=True)
-    return (rivals.sum(-3) > 1) | slack.isinf().any(-3)
+    return (rivals.sum(-3) > 1) | (slack.isinf() | reach_in_doubt(maps, size, via, crop).view(shape)).any(-3)
 
 
 def paste_undecided(masks, boxes, size, threshold, aligned):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from records._route_reach import reach_in_doubt
 from support import torchscript
 from support.memory import peak_bytes
 from torch.nn.functional import interpolate
@@ -136,6 +137,13 @@ def test_nan_reaches_the_pixels_that_it_does_in_torch():
     expected = interpolate(scores[None], (36, 44), mode="bilinear")[0]
     assert torch.equal(resize_masks(scores, (36, 44), None).isnan(), expected.isnan())
     assert torch.equal(resize_argmax(scores, (36, 44)), expected.argmax(0))
+
+
+def test_only_a_position_on_a_pixels_centre_leaves_a_nans_reach_to_rounding():
+    maps = torch.tensor([[[math.nan, 1, 2, 3, 4, 5]]], dtype=torch.float64)
+    doubt = reach_in_doubt(maps, (1, 22), None, None).flatten()
+    assert doubt.nonzero().tolist() == [[5]]  # (5 + 0.5) * 6 / 22 - 0.5 is 1
+    assert resize_masks(maps, (1, 22), None).flatten()[~doubt].isnan().tolist() == [True] * 5 + [False] * 16
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
