@@ -7,6 +7,7 @@ from benchmarks import cores
 from benchmarks.cases.deform_conv2d import convolve, operands
 from benchmarks.shapes import __main__ as shapes
 from benchmarks.shapes.draws import DRAWS, trial_of
+from benchmarks.shapes.features import turned_crops
 from mylib import ops
 
 
@@ -29,6 +30,12 @@ def test_a_seed_names_one_call_that_both_sides_can_make(operator):
     trial = trial_of(operator, 1)
     assert trial.description == trial_of(operator, 1).description != trial_of(operator, 2).description
     trial.ours(), trial.reference()
+
+
+def test_the_plain_turned_crops_are_roi_align_rotated_away_from_the_edge():
+    image, boxes = torch.randn(1, 3, 40, 60), torch.tensor([[30, 20, 18, 9, 25.0], [20, 22, 7, 15, -100]])
+    expected = ops.roi_align_rotated(image, [boxes], 5, 1.0, 2)
+    torch.testing.assert_close(turned_crops(image, boxes, 5, 2), expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(("ours", "reference", "status"), [(2e-3, 1e-3, 1), (1.05e-3, 1e-3, 0), (90e-6, 40e-6, 0)])

@@ -41,20 +41,21 @@ def mask_iou(make: Callable[[int], Tensor], scale: int = 1) -> Case:
     return Case(lambda ops: ops.mask_iou(first, second), lambda: iou_by_product(first, second), floor=one_read(first))
 
 
+def mask_nms_by_product(masks: Tensor, scores: Tensor, threshold: float, classes: Tensor) -> Tensor:
+    order = scores.argsort(descending=True)
+    overlapping = ((iou_by_product(masks, masks) > threshold) & (classes[:, None] == classes)).cpu()
+    dropped, kept = torch.zeros_like(overlapping[0]), []
+    for index in order.tolist():
+        if not dropped[index]:
+            kept.append(index)
+            dropped |= overlapping[index]
+    return torch.tensor(kept)
+
+
 def mask_nms(scale: int = 1) -> Case:
     boxes, scores, owner = detections(200 * scale, 30 * scale, 288, (16, 170))
     masks, classes = ellipses_in(boxes, 288, 288), owner % scale
-
-    def plain() -> Tensor:
-        order = scores.argsort(descending=True)
-        overlapping = ((iou_by_product(masks, masks) > 0.5) & (classes[:, None] == classes)).cpu()
-        dropped, kept = torch.zeros_like(overlapping[0]), []
-        for index in order.tolist():
-            if not dropped[index]:
-                kept.append(index)
-                dropped |= overlapping[index]
-        return torch.tensor(kept)
-
+    plain = partial(mask_nms_by_product, masks, scores, 0.5, classes)
     return Case(lambda ops: ops.mask_nms(masks, scores, 0.5, classes), plain, floor=one_read(masks))
 
 

@@ -7,7 +7,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from benchmarks.case import Benchmark, Case, Target, few_differ
+from benchmarks.case import Benchmark, Call, Case, Target, few_differ
 from benchmarks.inputs import detections
 
 
@@ -18,27 +18,36 @@ def rotated_detections(count: int, objects: int, canvas: float) -> tuple[Tensor,
     return torch.cat([torchvision.ops.box_convert(boxes, "xyxy", "cxcywh"), angles[:, None]], 1), scores
 
 
-def soft_nms(count: int, objects: int, method: str, scale: int = 1) -> Case:
+def soft_nms_by_opencv(boxes: Tensor, scores: Tensor, method: str) -> Call:
+    """The boxes must hold whole numbers."""
     import cv2
 
-    boxes, scores, _ = detections(count * scale, objects * scale, 1000 * scale**0.5, (16, 400))
-    boxes = boxes.round()  # OpenCV takes whole numbers only
     rectangles = torchvision.ops.box_convert(boxes, "xyxy", "xywh").int().numpy()
     confidences: Any = scores.numpy()  # OpenCV's stubs leave out the arrays that it takes
     code = getattr(cv2.dnn, f"SOFT_NMSMETHOD_SOFTNMS_{method.upper()}")
+    return lambda: cv2.dnn.softNMSBoxes(rectangles, confidences, 1e-3, 0.3, 0, 0.5, code)[1]
+
+
+def nms_rotated_by_opencv(boxes: Tensor, scores: Tensor, threshold: float) -> Call:
+    import cv2
+
+    clockwise = [((x, y), (width, height), -angle) for x, y, width, height, angle in boxes.tolist()]
+    confidences: Any = scores.numpy()
+    return lambda: cv2.dnn.NMSBoxesRotated(clockwise, confidences, 0, threshold)
+
+
+def soft_nms(count: int, objects: int, method: str, scale: int = 1) -> Case:
+    boxes, scores, _ = detections(count * scale, objects * scale, 1000 * scale**0.5, (16, 400))
+    boxes = boxes.round()
     return Case(
         lambda ops: ops.soft_nms(boxes, scores, method=method)[0],
-        reference=lambda: cv2.dnn.softNMSBoxes(rectangles, confidences, 1e-3, 0.3, 0, 0.5, code)[1],
+        reference=soft_nms_by_opencv(boxes, scores, method),
         check=few_differ,
     )
 
 
 def nms_rotated(count: int, objects: int, scale: int = 1) -> Case:
-    import cv2
-
     boxes, scores = rotated_detections(count * scale, objects * scale, 2000 * scale**0.5)
-    clockwise = [((x, y), (width, height), -angle) for x, y, width, height, angle in boxes.tolist()]
-    confidences: Any = scores.numpy()
 
     def against_torchvisions_iou(ours: Tensor, _: Any) -> str | None:
         """OpenCV takes a box inside another for an IoU of 1, so it serves for the time only."""
@@ -51,7 +60,7 @@ def nms_rotated(count: int, objects: int, scale: int = 1) -> Case:
 
     return Case(
         lambda ops: ops.nms_rotated(boxes, scores, 0.3),
-        reference=lambda: cv2.dnn.NMSBoxesRotated(clockwise, confidences, 0, 0.3),
+        reference=nms_rotated_by_opencv(boxes, scores, 0.3),
         check=against_torchvisions_iou,
     )
 

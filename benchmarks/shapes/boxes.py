@@ -1,4 +1,4 @@
-"""Random calls of the operators on boxes. Where torchvision has none, the reference is the definition."""
+"""Random calls of the operators on boxes. Where torchvision has none, the reference is OpenCV or the definition."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from torch import Tensor
 from torchvision.models.detection._utils import Matcher
 
 from benchmarks.cases.assign import training_batch
+from benchmarks.cases.nms_variants import nms_rotated_by_opencv, soft_nms_by_opencv
 from benchmarks.inputs import detections
 from benchmarks.shapes.dice import Dice, Draws, Trial, afford, describe
 from mylib import ops
@@ -62,6 +63,19 @@ def multiclass_nms(dice: Dice) -> Trial:
 
     text = f"{images} times {text}, {classes} classes, {share:.2%} pass, {most} kept"
     return Trial(text, partial(ops.multiclass_nms, boxes, scores, 0.5, 1 - share, most), by_torchvision)
+
+
+def soft_nms(dice: Dice) -> Trial:
+    (boxes, scores, text), method = scene(dice, 1500), dice.choice(["linear", "gaussian"])
+    boxes = boxes.round()
+    ours = partial(ops.soft_nms, boxes, scores, method=method)
+    return Trial(f"{text}, {method}", ours, soft_nms_by_opencv(boxes, scores, method))
+
+
+def nms_rotated(dice: Dice) -> Trial:
+    (boxes, scores, text), threshold = scene(dice, 500), dice.choice([0.1, 0.5, 0.7])
+    arguments = turned(boxes), scores, threshold
+    return Trial(f"{text}, IoU {threshold}", partial(ops.nms_rotated, *arguments), nms_rotated_by_opencv(*arguments))
 
 
 def box_iou_rotated(dice: Dice) -> Trial:
@@ -128,7 +142,7 @@ def task_aligned_assign(dice: Dice) -> Trial:
 ROTATED = ("box_probiou", "box_iou_rotated_loss")
 PENALISED = ("generalized_box_iou", "distance_box_iou", "complete_box_iou")
 DRAWS: Draws = {
-    **{draw.__name__: draw for draw in (nms, batched_nms, multiclass_nms, fast_nms)},
+    **{draw.__name__: draw for draw in (nms, batched_nms, multiclass_nms, fast_nms, soft_nms, nms_rotated)},
     **{
         name: partial(pairs, name)
         for name in ("box_iou", *PENALISED, *(f"{name}_loss" for name in PENALISED), *ROTATED)

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 import torchvision
 from torch import Tensor
-from torch.nn.functional import grid_sample
+from torch.nn.functional import affine_grid, avg_pool2d, grid_sample
 
 from benchmarks.cases.deform_conv2d import convolve, operands
 from benchmarks.cases.ms_deform_attn import attention_by_grid_sample
 from benchmarks.inputs import random_boxes
+from benchmarks.shapes.boxes import turned
 from benchmarks.shapes.dice import Dice, Draws, Trial, afford, in_full_precision
 from mylib import ops
 
@@ -36,6 +37,50 @@ def pooling(name: str, dice: Dice) -> Trial:
 
     text = f"{count} boxes of side {side} to {size}" + (f", ratio {ratio}" if options else "")
     return dice.trial(text, partial(pool, ops), in_full_precision(partial(pool, torchvision.ops)), input)
+
+
+def turned_crops(image: Tensor, boxes: Tensor, size: int, ratio: int) -> Tensor:
+    """roi_align_rotated of one image in plain torch, but for how its edge is padded."""
+    _, channels, height, width = image.shape
+    x, y, box_width, box_height, angle = boxes.to(image.dtype).unbind(1)
+    cos, sin, side = angle.deg2rad().cos(), angle.deg2rad().sin(), size * ratio
+    across = torch.stack([box_width * cos, box_height * sin, 2 * x - width], 1) / width
+    down = torch.stack([-box_width * sin, box_height * cos, 2 * y - height], 1) / height
+    grid = affine_grid(torch.stack([across, down], 1), [len(boxes), channels, side, side], align_corners=False)
+    samples = grid_sample(image, grid.view(1, -1, side, 2), align_corners=False)
+    return avg_pool2d(samples, ratio).reshape(channels, len(boxes), size, size).transpose(0, 1)
+
+
+def roi_align_rotated(dice: Dice) -> Trial:
+    channels, height, width, size = dice.size(512), dice.size(800, 2), dice.size(800, 2), dice.size(64)
+    count, side, ratio = dice.size(30_000), dice.size(max(height, width)), dice.choice([1, 2, 2, 4])
+    afford(channels * height * width, count * channels * (size * ratio) ** 2)
+    input, boxes = dice.image(1, channels, height, width), turned(random_boxes(count, height, width, (side / 2, side)))
+    return dice.trial(
+        f"{count} boxes of side {side} to {size}, ratio {ratio}",
+        lambda image: ops.roi_align_rotated(image, [boxes], size, 1.0, ratio),
+        in_full_precision(lambda image: turned_crops(image, boxes, size, ratio)),
+        input,
+    )
+
+
+def multiscale_roi_align(dice: Dice) -> Trial:
+    images, channels, height, width = dice.size(8), dice.size(512), 32 * dice.size(40), 32 * dice.size(40)
+    count, side, size, ratio = dice.size(3000), dice.size(max(height, width), 8), dice.size(28), dice.choice([1, 2, 4])
+    afford(images * channels * height * width / 16, images * count * channels * (size * ratio) ** 2)
+    finest = dice.image(images, channels, height // 4, width // 4)
+    maps = [avg_pool2d(finest, 1 << level) for level in range(dice.randint(2, 4))]
+    boxes = [random_boxes(count, height, width, (side / 8, side)) for _ in range(images)]
+    boxes = [part.to(torch.promote_types(finest.dtype, torch.float32)) for part in boxes]
+    names = [str(level) for level in range(len(maps))]
+
+    def pool(pooler: Any, *levels: Tensor) -> Tensor:
+        result: Tensor = pooler(dict(zip(names, levels, strict=True)), boxes, [(height, width)] * images)
+        return result
+
+    ours, theirs = (partial(pool, library.MultiScaleRoIAlign(names, size, ratio)) for library in (ops, torchvision.ops))
+    text = f"{len(maps)} levels, {count} boxes an image of side {side} to {size}, ratio {ratio}"
+    return dice.trial(text, ours, in_full_precision(theirs), *maps)
 
 
 def deform_conv2d(dice: Dice) -> Trial:
@@ -97,5 +142,6 @@ def point_sample(dice: Dice) -> Trial:
 
 DRAWS: Draws = {
     **{name: partial(pooling, name) for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")},
+    **{draw.__name__: draw for draw in (roi_align_rotated, multiscale_roi_align)},
     **{draw.__name__: draw for draw in (deform_conv2d, ms_deform_attn, point_sample, reduce_max)},
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
-from benchmarks.cases.binary_masks import ellipses_in, iou_by_product
+from benchmarks.cases.binary_masks import ellipses_in, iou_by_product, mask_nms_by_product
 from benchmarks.cases.mask_routes import resized
 from benchmarks.inputs import random_boxes
 from benchmarks.shapes.dice import Dice, Draws, Trial, afford, describe
@@ -113,6 +113,13 @@ def mask_iou(dice: Dice) -> Trial:
     return Trial(f"{text}; {other}", partial(ops.mask_iou, first, second), partial(iou_by_product, first, second))
 
 
+def mask_nms(dice: Dice) -> Trial:
+    (masks, text), classes = binary(dice), dice.size(20)
+    arguments = masks, torch.rand(len(masks)), 0.5, torch.randint(classes, masks.shape[:1])
+    ours, reference = partial(ops.mask_nms, *arguments), partial(mask_nms_by_product, *arguments)
+    return Trial(f"{text}, {classes} classes", ours, reference)
+
+
 def run_lengths(name: str, dice: Dice) -> Trial:
     import pycocotools.mask
 
@@ -141,6 +148,6 @@ def connected_components(dice: Dice) -> Trial:
 
 _FROM_MAPS = (resize_masks, mask_stability, resize_argmax, assemble_masks, assembled_mask_loss, paste_masks)
 DRAWS: Draws = {
-    **{draw.__name__: draw for draw in (*_FROM_MAPS, masks_to_boxes, mask_iou, connected_components)},
+    **{draw.__name__: draw for draw in (*_FROM_MAPS, masks_to_boxes, mask_iou, mask_nms, connected_components)},
     **{name: partial(run_lengths, name) for name in ("encode_rle", "decode_rle")},
 }
