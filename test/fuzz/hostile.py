@@ -9,9 +9,9 @@ import functools
 
 import torch
 from records import Arguments, Record, assert_matches, map_tensors, tensors_in
+from records._compare import LARGEST_ORDINARY
 from torch import Tensor
 
-LARGEST_ORDINARY = 1e4
 MAY_OVERFLOW = 1e18  # its square is near the end of float32's range
 HARMLESS = 0.75
 

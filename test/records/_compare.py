@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+LARGEST_ORDINARY = 1e4  # a larger value counts as huge, and may drown its neighbours
+
 
 def as_tuple(result) -> tuple[Tensor, ...]:
     """The tensors of a result, in order, out of any tuples and lists."""

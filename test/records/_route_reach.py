@@ -7,7 +7,8 @@ own kernels differ in this from one instruction set to another. It shows only if
 import torch
 from torch import Tensor
 
-LARGEST_HARMLESS = 1e4
+from records._compare import LARGEST_ORDINARY
+
 POSITION_ROUNDING = 2**-22  # of the map's side, in float32
 
 
@@ -32,7 +33,7 @@ def route_reads(axis: int, source: int, size, via, crop) -> Tensor:
 def reach_in_doubt(maps: Tensor, size, via, crop) -> Tensor:
     """bool [N, H, W]: the pixels that a NaN, infinite or huge one of `maps` reaches on one rounding only."""
     doubt = torch.zeros(len(maps), *size, dtype=torch.bool)
-    for wild in (maps.isnan(), maps.abs() > LARGEST_HARMLESS):
+    for wild in (maps.isnan(), maps.abs() > LARGEST_ORDINARY):
         if wild.any():
             rows, columns = (route_reads(axis, maps.shape[1 + axis], size, via, crop)[:, None] for axis in (0, 1))
             may, must = rows @ wild.float() @ columns.mT

@@ -126,11 +126,12 @@ def resize_undecided(logits, size, threshold, via, crop):
 
 
 def assemble_undecided(prototypes, coefficients, boxes, size, threshold, via, crop):
-    values = definition_of("assemble_masks")(prototypes, coefficients, boxes, size, None, via, crop)
-    terms = torch.einsum("nc,chw->nhw", coefficients.abs().to(values.dtype), prototypes.abs().to(values.dtype))
+    dtype = torch.promote_types(prototypes.dtype, coefficients.dtype)
+    terms = torch.einsum("nc,chw->nhw", coefficients.abs().to(dtype), prototypes.abs().to(dtype))
     in_box = definition_of("assemble_masks")(torch.ones(1, 1, 1), torch.ones(len(boxes), 1), boxes, size)
     doubt = reach_in_doubt(terms, size, via, crop)
     if threshold is not None:
+        values = definition_of("assemble_masks")(prototypes, coefficients, boxes, size, None, via, crop)
         doubt |= near(values, threshold, magnitudes_on_route(terms, size, via, crop))
     return doubt & in_box
 
