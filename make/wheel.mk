@@ -6,4 +6,4 @@ wheel: env $(INSTALLED)-wheel
 	$(PYTHON) -m buildtools.wheel $(TORCH)
 
 test-install: wheel
-	$(PYTHON) test/check_install.py $(ARGS)
+	$(PYTHON) test/building/check_install.py $(ARGS)

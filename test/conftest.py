@@ -52,8 +52,8 @@ def device(request):
 
 @pytest.fixture
 def on_cuda_kernels(device):
-    """True on the stand-in too, whose tensors are on the CPU."""
-    return device != "cpu" or build_info["cuda"] == "stand-in"
+    """True on the emulator too, whose tensors are on the CPU."""
+    return device != "cpu" or build_info["cuda"] == "emulator"
 
 
 @pytest.fixture(autouse=True)

@@ -26,7 +26,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", default=[], metavar="OPERATOR")
     parser.add_argument("--seconds", type=float, default=450, help="for the whole stage, with the build (default: 450)")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes at once")
-    parser.add_argument("--stand-in", action="store_true", help="rehearse on the host stand-in, with small samples")
+    parser.add_argument("--emulator", action="store_true", help="rehearse on the host emulator, with small samples")
     options = parser.parse_args()
     if options.jobs < 1 or not options.seconds > 0:
         parser.error("--jobs and --seconds must be positive")

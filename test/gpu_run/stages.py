@@ -17,11 +17,11 @@ SECONDS_FOR_THE_TABLE = 10
 PRELOADED = ["torch", "torchvision", "pytest", "mylib"]
 
 
-def build_job(stand_in: bool) -> Job:
-    if stand_in:
-        os.environ["MYLIB_LIBRARY"] = str(Path("build/cuda-host/stand-in/libmylib.so").resolve())
-        os.environ["PATH"] = os.pathsep.join([str(Path("test/stand_in/bin").resolve()), *os.get_exec_path()])
-        return command_job("stand-in", sys.executable, "test/stand_in/build.py", "stand-in")
+def build_job(on_emulator: bool) -> Job:
+    if on_emulator:
+        os.environ["MYLIB_LIBRARY"] = str(Path("build/cuda-host/emulator/libmylib.so").resolve())
+        os.environ["PATH"] = os.pathsep.join([str(Path("test/emulator/bin").resolve()), *os.get_exec_path()])
+        return command_job("emulator", sys.executable, "test/emulator/build.py", "emulator")
     os.environ |= {"FORCE_CUDA": "1", "NVCC_FLAGS": f"-lineinfo {os.environ.get('NVCC_FLAGS', '')}"}
     os.environ["TORCH_CUDA_ARCH_LIST"] = "native"  # an image's own list is often long
     return command_job("nvcc", sys.executable, "-m", "buildtools")
@@ -32,7 +32,7 @@ def take_inventory(runner: Runner, options, deadline: float) -> dict | None:
     multiprocessing.set_forkserver_preload(PRELOADED)
     with tempfile.NamedTemporaryFile() as file:
         for runner.start_method in ("forkserver", "spawn"):
-            arguments = (file.name, options.only, options.stand_in)
+            arguments = (file.name, options.only, options.emulator)
             job = Job(f"inventory, by {runner.start_method}", "gpu_run.jobs:write_inventory", arguments)
             runner.verdicts.clear()
             if runner.run("build", [job], deadline) == [PASSED]:
@@ -41,15 +41,15 @@ def take_inventory(runner: Runner, options, deadline: float) -> dict | None:
 
 
 def check(runner: Runner, inventory: dict, options, deadline: float) -> None:
-    tests = [Job(name, "gpu_run.jobs:test_operator", (name, options.stand_in)) for name in inventory["operators"]]
-    tests += [Job(path, "gpu_run.jobs:test_file", (path, options.stand_in)) for path in inventory["test_files"]]
+    tests = [Job(name, "gpu_run.jobs:test_operator", (name, options.emulator)) for name in inventory["operators"]]
+    tests += [Job(path, "gpu_run.jobs:test_file", (path, options.emulator)) for path in inventory["test_files"]]
     now = time.monotonic()
     runner.run("tests", tests, now + SHARE_FOR_TESTS * (deadline - now), options.jobs, overdraft=2)
 
     results = runner.folder / "benchmarks.jsonl"
     results.write_text("")
     timings = [
-        Job(group, "gpu_run.timings:time_cases", (cases, results, options.stand_in))
+        Job(group, "gpu_run.timings:time_cases", (cases, results, options.emulator))
         for group, cases in inventory["benchmarks"].items()
     ]
     runner.run("benchmarks", timings, deadline - SECONDS_FOR_THE_TABLE, overdraft=5)  # one at a time, to have the GPU
@@ -58,7 +58,7 @@ def check(runner: Runner, inventory: dict, options, deadline: float) -> None:
 
 def sanitize(runner: Runner, inventory: dict, options, deadline: float) -> None:
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # so that memcheck knows where each tensor ends
-    smoke = [sys.executable, "test/portability/smoke.py", "--device", "stand-in" if options.stand_in else "cuda"]
+    smoke = [sys.executable, "test/portability/smoke.py", "--device", "emulator" if options.emulator else "cuda"]
     jobs = [
         command_job(
             f"{tool} {name}",
@@ -76,7 +76,7 @@ def run(options) -> bool:
     os.environ |= {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "2", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import that asks for a GPU would spoil it for forks
     runner.note(f"{options.stage}, {time.ctime()}")
-    is_built = runner.run("build", [build_job(options.stand_in)], deadline) == [PASSED]
+    is_built = runner.run("build", [build_job(options.emulator)], deadline) == [PASSED]
     if not is_built or (inventory := take_inventory(runner, options, deadline)) is None:
         runner.note(f"Nothing could be run: see {runner.folder / 'build.log'}")
         return False

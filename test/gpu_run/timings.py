@@ -7,7 +7,7 @@ import traceback
 from dataclasses import asdict
 from pathlib import Path
 
-import stand_in
+import emulator
 from records import all_records
 from support.calls import forward_and_backward
 
@@ -53,14 +53,14 @@ def sample_benchmark(name: str, device: str, size: str) -> Benchmark:
     return Benchmark(f"{name}/{SAMPLE}", lambda: case, against=against)
 
 
-def time_cases(names: list[str], results: Path, on_stand_in: bool) -> bool:
+def time_cases(names: list[str], results: Path, on_emulator: bool) -> bool:
     """Adds a line to `results` after each case. True if one failed or was wrong."""
-    device, failed = "cpu" if on_stand_in else "cuda", False
+    device, failed = "cpu" if on_emulator else "cuda", False
     for name in names:
         try:
-            size = "small" if on_stand_in else "large"
+            size = "small" if on_emulator else "large"
             benchmark = all_benchmarks().get(name) or sample_benchmark(name.partition("/")[0], device, size)
-            with stand_in.cuda_kernels() if on_stand_in else contextlib.nullcontext():
+            with emulator.cuda_kernels() if on_emulator else contextlib.nullcontext():
                 result = measure(benchmark, device, with_peers=False)
         except Exception:
             print(f"{name}: {traceback.format_exc()}")

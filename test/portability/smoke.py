@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 
-import stand_in
+import emulator
 import torch
 from records import FLOAT_DTYPES, all_records, map_tensors
 
@@ -11,7 +11,7 @@ import mylib
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--instruction-set", help="the one that mylib must choose")
-parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "stand-in"])
+parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "emulator"])
 parser.add_argument("--operator", action="append", choices=all_records(), help="by default, all")
 parser.add_argument("--samples", type=int, default=12, help="for each operator")
 options = parser.parse_args()
@@ -38,7 +38,7 @@ torch.backends.cudnn.allow_tf32 = False
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 device = "cuda" if options.device == "cuda" else "cpu"
-kernels = stand_in.cuda_kernels if options.device == "stand-in" else contextlib.nullcontext
+kernels = emulator.cuda_kernels if options.device == "emulator" else contextlib.nullcontext
 records = [all_records()[name] for name in options.operator or all_records()]
 for record in records:
     for seed in range(options.samples):

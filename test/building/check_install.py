@@ -21,7 +21,7 @@ from pathlib import Path
 
 from buildtools.torch_install import require_torch
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 TORCH = require_torch()
 EXAMPLE = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
 MOST_WHEEL_BYTES = 100e6

@@ -5,7 +5,7 @@ import torch
 from records import Draw, all_records
 
 from mylib import ops
-from stand_in import ASCENDING, DESCENDING, SHUFFLED, cuda_kernels
+from emulator import ASCENDING, DESCENDING, SHUFFLED, cuda_kernels
 
 OPERATORS = ["roi_align", "roi_align_rotated", "multiscale_roi_align", "ps_roi_align", "roi_pool", "ps_roi_pool"]
 

@@ -1,11 +1,11 @@
-"""The paths of deform_conv2d that the record's small samples miss. The stand-in's workspace is 2 MB."""
+"""The paths of deform_conv2d that the record's small samples miss. The emulator's workspace is 2 MB."""
 
 import pytest
 import torch
 from records import all_records, map_tensors
 
 from mylib import ops
-from stand_in import cuda_kernels
+from emulator import cuda_kernels
 
 RECORD = all_records()["deform_conv2d"]
 

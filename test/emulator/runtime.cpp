@@ -20,7 +20,7 @@ class DeviceAllocator final : public c10::Allocator {
     void* data = c10::alloc_cpu(bytes);
     if (in_operator && bytes > 0) {
       std::memset(data, 0xff, bytes);  // an element that no kernel writes is NaN, or -1
-      stand_in::memory::stand_in_add_allocation(data, bytes);
+      emulator::memory::emulator_add_allocation(data, bytes);
     }
     return {data, data, &release, c10::Device(c10::kCPU)};
   }
@@ -30,18 +30,18 @@ class DeviceAllocator final : public c10::Allocator {
 
  private:
   static void release(void* data) {
-    if (in_operator) stand_in::memory::stand_in_remove_allocation(data);
+    if (in_operator) emulator::memory::emulator_remove_allocation(data);
     c10::free_cpu(data);
   }
 };
 
 }  // namespace
 
-extern "C" C10_EXPORT void stand_in_set_multiprocessors(int count) {
+extern "C" C10_EXPORT void emulator_set_multiprocessors(int count) {
   multiprocessors = count;
 }
 
-extern "C" C10_EXPORT void stand_in_begin_operator() {
+extern "C" C10_EXPORT void emulator_begin_operator() {
   static auto* const allocator = new DeviceAllocator;  // tensors may outlive this library's statics
   c10::SetCPUAllocator(allocator, /*priority=*/1);
   in_operator = true;
@@ -49,9 +49,9 @@ extern "C" C10_EXPORT void stand_in_begin_operator() {
 }
 
 // Returns how often the operator waited for the device.
-extern "C" C10_EXPORT int stand_in_end_operator() {
+extern "C" C10_EXPORT int emulator_end_operator() {
   in_operator = false;
-  stand_in::memory::stand_in_clear_allocations();
+  emulator::memory::emulator_clear_allocations();
   return synchronisations;
 }
 

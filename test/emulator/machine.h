@@ -1,4 +1,4 @@
-// A stand-in for the CUDA execution model on the host: the part that kernels call into.
+// An emulator for the CUDA execution model on the host: the part that kernels call into.
 //
 // Blocks run one after another. A block's threads are fibers, each of which runs until it has to wait, so one thread
 // gets as far ahead of the others as the barriers allow. The order of both is set by the test.
@@ -14,7 +14,7 @@ struct dim3 {
 
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
-namespace stand_in {
+namespace emulator {
 
 struct Launch {
   dim3 blocks, threads;
@@ -47,4 +47,4 @@ void maybe_yield();
 // Fails unless the kernel may write there.
 void check_store(const void* address, size_t bytes);
 
-}  // namespace stand_in
+}  // namespace emulator

@@ -5,7 +5,7 @@ import torch
 from records import all_records
 from records.ms_deform_attn import problem
 
-from stand_in import DEFAULT_GPU, H100, cuda_kernels
+from emulator import DEFAULT_GPU, H100, cuda_kernels
 
 RECORD = all_records()["ms_deform_attn"]
 

@@ -1,4 +1,4 @@
-// The scheduler of the stand-in.
+// The scheduler of the emulator.
 #include "machine.h"
 
 #include <setjmp.h>
@@ -15,7 +15,7 @@
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
-namespace stand_in {
+namespace emulator {
 namespace {
 
 constexpr int kLanes = 32;
@@ -216,12 +216,12 @@ void maybe_yield() {
   if (order > kDescending && generator() % 8 == 0) suspend();
 }
 
-extern "C" void stand_in_set_order(int new_order) {
+extern "C" void emulator_set_order(int new_order) {
   order = new_order;
   generator.seed(new_order);
 }
 
-extern "C" void stand_in_set_vector_atomics(bool present) {
+extern "C" void emulator_set_vector_atomics(bool present) {
   vector_atomics = present;
 }
 
@@ -230,4 +230,4 @@ extern "C" void __wrap___assert_fail(const char* condition, const char*, unsigne
   fail("device-side assert triggered: %s", condition);
 }
 
-}  // namespace stand_in
+}  // namespace emulator

@@ -22,7 +22,7 @@ class Gpu:
 
 
 # By default so small that small inputs already loop over the grid.
-DEFAULT_GPU = Gpu(int(os.environ.get("STAND_IN_MULTIPROCESSORS", "2")), vector_atomics=False)
+DEFAULT_GPU = Gpu(int(os.environ.get("EMULATOR_MULTIPROCESSORS", "2")), vector_atomics=False)
 H100 = Gpu(132, vector_atomics=True)
 
 _CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
@@ -32,7 +32,7 @@ _one_call_at_a_time = threading.RLock()
 def is_loaded() -> bool:
     from mylib import _library
 
-    return _library.build_info["cuda"] == "stand-in"
+    return _library.build_info["cuda"] == "emulator"
 
 
 @functools.cache
@@ -81,7 +81,7 @@ class _Device:
                 if isinstance(tensor, torch.Tensor):
                     storage = tensor.untyped_storage()
                     start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
-                    _machine().stand_in_add_allocation(start, size)
+                    _machine().emulator_add_allocation(start, size)
             with _WatchForWaits(self.log) if self.watch_aten else contextlib.nullcontext():
                 return operator.redispatch(_CUDA, *args, **kwargs)
 
@@ -89,13 +89,13 @@ class _Device:
     def _operator_scope(self):
         self.depth += 1
         if self.depth == 1:  # an operator may call another
-            _machine().stand_in_begin_operator()
+            _machine().emulator_begin_operator()
         try:
             yield
         finally:
             self.depth -= 1
             if self.depth == 0:
-                self.log.waits += ["read_back"] * _machine().stand_in_end_operator()
+                self.log.waits += ["read_back"] * _machine().emulator_end_operator()
 
 
 @contextlib.contextmanager
@@ -108,9 +108,9 @@ def cuda_kernels(
     """
     device, overrides = _Device(watch_aten), torch.library.Library("mylib", "IMPL")
     was_deterministic = torch.are_deterministic_algorithms_enabled()
-    _machine().stand_in_set_order(order)
-    _machine().stand_in_set_multiprocessors(gpu.multiprocessors)
-    _machine().stand_in_set_vector_atomics(gpu.vector_atomics)
+    _machine().emulator_set_order(order)
+    _machine().emulator_set_multiprocessors(gpu.multiprocessors)
+    _machine().emulator_set_vector_atomics(gpu.vector_atomics)
     try:
         torch._C._set_deterministic_algorithms(deterministic or was_deterministic)  # the public call imports Inductor
         with warnings.catch_warnings():

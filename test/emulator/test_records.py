@@ -1,10 +1,10 @@
-"""Every operator's CUDA kernels on the stand-in, against its record."""
+"""Every operator's CUDA kernels on the emulator, against its record."""
 
 import pytest
 import torch
 from records import FLOAT_DTYPES, all_records, as_tuple, assert_identical, map_tensors, tensors_in
 
-from stand_in import ASCENDING, DESCENDING, H100, SHUFFLED, cuda_kernels, operators_with
+from emulator import ASCENDING, DESCENDING, H100, SHUFFLED, cuda_kernels, operators_with
 
 ORDERS = (ASCENDING, DESCENDING, SHUFFLED)
 

@@ -71,13 +71,13 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
     const auto* closure = static_cast<const Closure*>(erased);
     std::apply(closure->kernel, closure->parameters);
   };
-  return stand_in::run(
+  return emulator::run(
       {config->gridDim, config->blockDim, config->dynamicSmemBytes, run_thread, &closure, sizeof closure});
 }
 
 // Numbers
 
-namespace stand_in {
+namespace emulator {
 
 template <typename To, typename From>
 To bits_as(From from) {
@@ -86,25 +86,25 @@ To bits_as(From from) {
   return to;
 }
 
-}  // namespace stand_in
+}  // namespace emulator
 
 inline int __float_as_int(float x) {
-  return stand_in::bits_as<int>(x);
+  return emulator::bits_as<int>(x);
 }
 inline unsigned __float_as_uint(float x) {
-  return stand_in::bits_as<unsigned>(x);
+  return emulator::bits_as<unsigned>(x);
 }
 inline float __int_as_float(int x) {
-  return stand_in::bits_as<float>(x);
+  return emulator::bits_as<float>(x);
 }
 inline float __uint_as_float(unsigned x) {
-  return stand_in::bits_as<float>(x);
+  return emulator::bits_as<float>(x);
 }
 inline long long __double_as_longlong(double x) {
-  return stand_in::bits_as<long long>(x);
+  return emulator::bits_as<long long>(x);
 }
 inline double __longlong_as_double(long long x) {
-  return stand_in::bits_as<double>(x);
+  return emulator::bits_as<double>(x);
 }
 inline int __popc(unsigned x) {
   return __builtin_popcount(x);
@@ -147,24 +147,24 @@ T __ldg(const T* address) {
 
 inline void __threadfence() {}
 inline void __syncthreads(int line = __builtin_LINE()) {
-  stand_in::meet_block(false, line);
+  emulator::meet_block(false, line);
 }
 inline int __syncthreads_count(int predicate, int line = __builtin_LINE()) {
-  return stand_in::meet_block(predicate, line);
+  return emulator::meet_block(predicate, line);
 }
 inline int __syncthreads_or(int predicate, int line = __builtin_LINE()) {
-  return stand_in::meet_block(predicate, line) > 0;
+  return emulator::meet_block(predicate, line) > 0;
 }
 inline int __syncthreads_and(int predicate, int line = __builtin_LINE()) {
-  return stand_in::meet_block(!predicate, line) == 0;
+  return emulator::meet_block(!predicate, line) == 0;
 }
 inline void __syncwarp(unsigned mask = ~0u, int line = __builtin_LINE()) {
-  stand_in::meet_warp(mask, 0, line);
+  emulator::meet_warp(mask, 0, line);
 }
 
 __attribute__((no_sanitize_thread)) inline unsigned __ballot_sync(unsigned mask, int predicate,
                                                                   int line = __builtin_LINE()) {
-  const uint64_t* votes = stand_in::meet_warp(mask, predicate != 0, line);
+  const uint64_t* votes = emulator::meet_warp(mask, predicate != 0, line);
   unsigned ballot = 0;
   for (int lane = 0; lane < 32; ++lane) ballot |= unsigned{votes[lane] == 1} << lane;
   return ballot;
@@ -180,33 +180,33 @@ inline int __all_sync(unsigned mask, int predicate, int line = __builtin_LINE())
 template <typename T>
 T __shfl_sync(unsigned mask, T value, int source, int width = 32, int line = __builtin_LINE()) {
   static_assert(std::is_arithmetic_v<T>);
-  const uint64_t* values = stand_in::meet_warp(mask, stand_in::bits_as<uint64_t>(value), line);
-  return stand_in::bits_as<T>(values[(stand_in::lane() & -width) + (source & (width - 1))]);
+  const uint64_t* values = emulator::meet_warp(mask, emulator::bits_as<uint64_t>(value), line);
+  return emulator::bits_as<T>(values[(emulator::lane() & -width) + (source & (width - 1))]);
 }
 
 template <typename T>
 T __shfl_xor_sync(unsigned mask, T value, int distance, int width = 32, int line = __builtin_LINE()) {
-  const int lane = stand_in::lane(), source = lane ^ distance;
+  const int lane = emulator::lane(), source = lane ^ distance;
   return __shfl_sync(mask, value, source / width > lane / width ? lane : source, 32, line);
 }
 
 template <typename T>
 T __shfl_up_sync(unsigned mask, T value, int distance, int width = 32, int line = __builtin_LINE()) {
-  const int place = stand_in::lane() % width;
+  const int place = emulator::lane() % width;
   return __shfl_sync(mask, value, place >= distance ? place - distance : place, width, line);
 }
 
 template <typename T>
 T __shfl_down_sync(unsigned mask, T value, int distance, int width = 32, int line = __builtin_LINE()) {
-  const int place = stand_in::lane() % width;
+  const int place = emulator::lane() % width;
   return __shfl_sync(mask, value, place + distance < width ? place + distance : place, width, line);
 }
 
 // Atomics
 
-#define MYLIB_VECTOR_ATOMICS stand_in::has_vector_atomics()
+#define MYLIB_VECTOR_ATOMICS emulator::has_vector_atomics()
 
-namespace stand_in {
+namespace emulator {
 
 template <typename T, typename Update>
 T atomically(T* address, Update update) {
@@ -219,12 +219,12 @@ T atomically(T* address, Update update) {
   }();
 }
 
-}  // namespace stand_in
+}  // namespace emulator
 
 #define DEFINE_ATOMIC(name, result)                                                                        \
   template <typename T>                                                                                    \
   T name(T* address, std::common_type_t<T> value) {                                                        \
-    return stand_in::atomically(                                                                           \
+    return emulator::atomically(                                                                           \
         address, [=]([[maybe_unused]] T old) __attribute__((no_sanitize_thread)) -> T { return result; }); \
   }
 DEFINE_ATOMIC(atomicAdd, old + value)
@@ -237,6 +237,6 @@ DEFINE_ATOMIC(atomicExch, value)
 
 template <typename T>
 T atomicCAS(T* address, std::common_type_t<T> expected, std::common_type_t<T> value) {
-  return stand_in::atomically(address,
+  return emulator::atomically(address,
                               [=](T old) __attribute__((no_sanitize_thread)) { return old == expected ? value : old; });
 }

@@ -9,10 +9,10 @@
 #include <map>
 
 namespace mylib::cuda {
-thread_local uint4 dynamic_shared_memory[stand_in::memory::kDynamicSharedBytes / sizeof(uint4)];
+thread_local uint4 dynamic_shared_memory[emulator::memory::kDynamicSharedBytes / sizeof(uint4)];
 }
 
-namespace stand_in::memory {
+namespace emulator::memory {
 namespace {
 
 struct Range {
@@ -85,15 +85,15 @@ void leave_thread() {
 
 extern "C" {
 
-void stand_in_add_allocation(const void* start, size_t bytes) {
+void emulator_add_allocation(const void* start, size_t bytes) {
   if (bytes > 0) allocations[reinterpret_cast<uintptr_t>(start)] = Range(start, bytes);
 }
 
-void stand_in_remove_allocation(const void* start) {
+void emulator_remove_allocation(const void* start) {
   allocations.erase(reinterpret_cast<uintptr_t>(start));
 }
 
-void stand_in_clear_allocations() {
+void emulator_clear_allocations() {
   allocations.clear();
 }
 
@@ -134,9 +134,9 @@ void __ubsan_handle_out_of_bounds(const SourceLocation* where, uintptr_t) {
 #pragma GCC visibility pop
 
 }  // extern "C"
-}  // namespace stand_in::memory
+}  // namespace emulator::memory
 
-void stand_in::check_store(const void* address, size_t bytes) {
+void emulator::check_store(const void* address, size_t bytes) {
   if (reinterpret_cast<uintptr_t>(address) % bytes != 0) fail("misaligned address of an atomic");
   memory::check(reinterpret_cast<uintptr_t>(address), bytes, true);
 }

@@ -1,4 +1,4 @@
-"""Both stages of the command for a GPU, on the stand-in."""
+"""Both stages of the command for a GPU, on the emulator."""
 
 import json
 import subprocess
@@ -13,13 +13,13 @@ from benchmarks.cases import all_benchmarks
 
 def test_both_stages(tmp_path):
     for stage in ("check", "sanitize"):
-        command = [sys.executable, "test/gpu_run", stage, tmp_path, "--stand-in", "--only", "nms", "--seconds", "3000"]
+        command = [sys.executable, "test/gpu_run", stage, tmp_path, "--emulator", "--only", "nms", "--seconds", "3000"]
         result = subprocess.run(command, cwd=PROJECT_ROOT, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr + "".join(log.read_text() for log in tmp_path.glob("*.log"))
     passed = [line.split()[:2] for line in (tmp_path / "summary.txt").read_text().splitlines() if "s  passed" in line]
     for job in (["tests", "nms"], ["tests", "test/ops/nms/test_nms.py"], ["sanitizers", "synccheck"]):
         assert job in passed
-    assert (tmp_path / "sanitizers.log").read_text().count("stand-in: 1 operators are right") == 3
+    assert (tmp_path / "sanitizers.log").read_text().count("emulator: 1 operators are right") == 3
     assert json.loads((tmp_path / "benchmarks.jsonl").read_text())["wrong"] is None
     assert "| nms/sample" in (tmp_path / "benchmarks.md").read_text()
     assert len(list(tmp_path.iterdir())) <= 8

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 from records import all_records, assert_identical, map_tensors
-from stand_in import operators_with
+from emulator import operators_with
 from support.calls import forward_and_backward
 
 from mylib import _library

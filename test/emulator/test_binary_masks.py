@@ -8,7 +8,7 @@ from records import Draw, assert_identical
 from records._binary_masks import random_masks, tangled_masks
 
 from mylib import ops
-from stand_in import ASCENDING, DESCENDING, SHUFFLED, cuda_kernels
+from emulator import ASCENDING, DESCENDING, SHUFFLED, cuda_kernels
 
 in_every_order = pytest.mark.parametrize("order", [ASCENDING, DESCENDING, SHUFFLED])
 

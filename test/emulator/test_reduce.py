@@ -8,7 +8,7 @@ from records import assert_identical
 from records.reduce import random_values
 
 from mylib import ops
-from stand_in import cuda_kernels
+from emulator import cuda_kernels
 
 
 def with_gradient(function, input, dim):

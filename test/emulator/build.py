@@ -1,7 +1,7 @@
 """Builds the two libraries that check the CUDA sources without a GPU, from the CPU build's objects.
 
 nvcc      build/cuda-host/nvcc/libmylib.so, the real thing for sm_80 and sm_90
-stand-in  build/cuda-host/stand-in/libmylib.so, whose kernels run on the host
+emulator  build/cuda-host/emulator/libmylib.so, whose kernels run on the host
 """
 
 import argparse
@@ -41,26 +41,26 @@ def add_nvcc_library(graph, toolchain):
     return add_library(graph, toolchain, "nvcc", objects, flags, toolkit.version)
 
 
-def add_stand_in_library(graph, toolchain):
+def add_emulator_library(graph, toolchain):
     # The kernels get a library to themselves: all its thread-local storage is taken for shared memory.
     flags = ["-O1", "-fvisibility=default", "-fno-semantic-interposition", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
     flags += ["-fno-extern-tls-init", "-I", relative(HERE / "include")]
     as_kernel = toolchain.compile_command([*flags, *INSTRUMENTATION, "-include", "cuda_runtime.h", "-x", "c++"])
     as_machine = toolchain.compile_command([*flags, "-O2"])
-    objects = [cuda.add_object(graph, "stand-in", source, as_kernel) for source in cuda.kernel_sources()]
-    objects += [cuda.add_object(graph, "stand-in", HERE / name, as_machine) for name in ("machine.cpp", "access.cpp")]
-    kernels = OUTPUT / "stand-in/libkernels.so"
+    objects = [cuda.add_object(graph, "emulator", source, as_kernel) for source in cuda.kernel_sources()]
+    objects += [cuda.add_object(graph, "emulator", HERE / name, as_machine) for name in ("machine.cpp", "access.cpp")]
+    kernels = OUTPUT / "emulator/libkernels.so"
     link = [*shlex.split(toolchain.compiler), "-shared", "-Wl,-Bsymbolic,-z,defs,--wrap=__assert_fail"]
     graph.add(kernels, objects, [*link, "-o", relative(kernels), *map(relative, objects)])
 
     objects = cuda.add_operator_objects(graph, toolchain)
-    objects.append(cuda.add_object(graph, "stand-in", HERE / "runtime.cpp", toolchain.compile_command(["-O2"])))
+    objects.append(cuda.add_object(graph, "emulator", HERE / "runtime.cpp", toolchain.compile_command(["-O2"])))
     flags = [f"-L{relative(kernels.parent)}", "-lkernels", "-Wl,-rpath,$ORIGIN"]
-    return add_library(graph, toolchain, "stand-in", objects, flags, "stand-in", needs=[kernels])
+    return add_library(graph, toolchain, "emulator", objects, flags, "emulator", needs=[kernels])
 
 
 def main():
-    libraries = {"nvcc": add_nvcc_library, "stand-in": add_stand_in_library}
+    libraries = {"nvcc": add_nvcc_library, "emulator": add_emulator_library}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("libraries", nargs="+", choices=libraries)
     options = parser.parse_args()

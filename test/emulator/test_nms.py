@@ -9,7 +9,7 @@ from records._nms import detections
 from records._scenes import SCENES, turned
 
 from mylib import ops
-from stand_in import ASCENDING, DESCENDING, H100, SHUFFLED, cuda_kernels
+from emulator import ASCENDING, DESCENDING, H100, SHUFFLED, cuda_kernels
 
 ORDERS = [ASCENDING, DESCENDING, SHUFFLED]
 

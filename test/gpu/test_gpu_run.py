@@ -1,4 +1,4 @@
-"""The runner of the command for a GPU. test/stand_in/test_rehearsal.py runs the whole command."""
+"""The runner of the command for a GPU. test/emulator/test_rehearsal.py runs the whole command."""
 
 import time
 
