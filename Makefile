@@ -1,5 +1,7 @@
 # Every target makes the environment and builds what it needs. `make VENV=/some/env ...` uses that environment.
 VENV ?= .venv
+# The release of torch for a new environment. By default pip chooses the newest.
+TORCH_RELEASE ?=
 PYTHON = $(VENV)/bin/python
 PIP = $(PYTHON) -m pip --disable-pip-version-check --quiet
 NATIVE_SOURCES = $(shell find csrc test examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -15,7 +17,7 @@ build: env
 # $(INSTALLED)-x stands for the packages of requirements/x.txt.
 INSTALLED = $(VENV)/.installed
 $(INSTALLED)-%: requirements/%.txt | $(PYTHON)
-	$(PIP) install $(if $(filter %-no-deps,$*),--no-deps) -r $<
+	$(PIP) install $(if $(filter %-no-deps,$*),--no-deps) $(TORCH_RELEASE:%=torch==%) -r $<
 	touch $@
 $(INSTALLED)-dev: requirements/demo.txt
 

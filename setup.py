@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from buildtools.library import build_library, copy_headers
 from buildtools.sources import copy_sources
-from buildtools.wheel import PREBUILT_VARIABLE
+from buildtools.wheel import PREBUILT_VARIABLE, torch_requirement
 
 
 class BuildAfresh(build):
@@ -48,6 +48,7 @@ class WheelForAnyPython(bdist_wheel):
 
 
 setup(
+    install_requires=[torch_requirement(os.environ.get(PREBUILT_VARIABLE))],
     ext_modules=[Extension("mylib.libmylib", sources=[])],
     cmdclass={"build": BuildAfresh, "build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython},
 )

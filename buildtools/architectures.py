@@ -13,6 +13,8 @@ from buildtools.download import UnavailableError
 # Code for one minor version also runs on the later ones of its major version.
 USUAL = "7.5;8.0;9.0;10.0;12.0+PTX"
 _WITHOUT_A_GPU = "7.5;8.0;9.0+PTX"
+_OLDEST = 60  # the kernels add doubles atomically
+_JETSON = {53, 62, 72, 87, 101, 110}  # their code runs on no other GPU
 _NAMED = {
     "Kepler+Tesla": "3.7",
     "Kepler": "3.5+PTX",
@@ -85,9 +87,11 @@ def architecture_flags(listing: str, known: Collection[int]) -> Sequence[str]:
     """
     flags = set()
     for number, suffix, with_ptx in _entries(listing):
-        nearest = max((candidate for candidate in known if candidate <= number), default=None)
+        usable = (code for code in known if _OLDEST <= code <= number and (code == number or code not in _JETSON))
+        nearest = max(usable, default=None)
         if nearest is None:
-            print(f"This nvcc cannot compile for compute capability {number / 10}, so it is left out", file=sys.stderr)
+            culprit = "mylib's kernels" if number < _OLDEST else "this nvcc"
+            print(f"Compute capability {number / 10} is too old for {culprit}, so it is left out", file=sys.stderr)
             continue
         name, runs_as_it_is = f"{nearest}{suffix if nearest == number else ''}", nearest // 10 == number // 10
         if runs_as_it_is:
@@ -95,5 +99,5 @@ def architecture_flags(listing: str, known: Collection[int]) -> Sequence[str]:
         if with_ptx or not runs_as_it_is:
             flags.add(f"-gencode=arch=compute_{name},code=compute_{name}")
     if not flags:
-        raise UnavailableError(f"nvcc knows none of the architectures {listing!r}")
+        raise UnavailableError(f"every architecture of {listing!r} is too old")
     return sorted(flags)

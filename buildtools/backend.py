@@ -13,7 +13,7 @@ from setuptools.build_meta import (
 )
 
 from buildtools.toolkit import is_cuda_wanted, missing_wheels
-from buildtools.torch_install import find_torch
+from buildtools.torch_install import ANY_SUPPORTED, find_torch
 
 __all__ = [
     "build_editable",
@@ -29,7 +29,7 @@ __all__ = [
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
     torch = find_torch()
     if torch is None:  # the newest, which pip then installs too
-        return ["ninja", "torch>=2.9"]
+        return ["ninja", ANY_SUPPORTED]
     return ["ninja", *(missing_wheels(torch) if is_cuda_wanted() else [])]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import subprocess
 import sys
@@ -25,3 +26,12 @@ def install_into(folder: Path, *arguments: str) -> Path:
             raise UnavailableError(f"`pip install {' '.join(arguments)}` failed")
         unfinished.rename(folder)
     return folder
+
+
+def newest_release(package: str) -> str:
+    """The one that pip would put into an empty environment, without the name of its build."""
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--dry-run", "--ignore-installed", "--no-deps"]
+    result = subprocess.run([*command, "--report", "-", package], env=outside_isolation(), stdout=subprocess.PIPE)
+    if result.returncode:
+        raise UnavailableError(f"pip finds no release of {package}")
+    return json.loads(result.stdout)["install"][0]["metadata"]["version"].partition("+")[0]

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 OLDEST_RELEASE = (2, 9)
+ANY_SUPPORTED = "torch>={}.{}".format(*OLDEST_RELEASE)
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,14 @@ from pathlib import Path
 from buildtools import architectures
 from buildtools.cpu import BESIDE_THE_PACKAGE, Toolchain, add_portable_objects, add_simd_objects
 from buildtools.cuda import add_host_objects, add_kernel_objects
-from buildtools.download import UnavailableError, install_into
+from buildtools.download import UnavailableError, install_into, newest_release
 from buildtools.graph import ROOT, Graph, relative
 from buildtools.library import LIBRARY_NAME, write_record
 from buildtools.toolkit import Toolkit, find_toolkit
-from buildtools.torch_install import OLDEST_RELEASE, TorchInstall, find_torch, torch_in
+from buildtools.torch_install import ANY_SUPPORTED, OLDEST_RELEASE, TorchInstall, find_torch, torch_in
 
 CUDA_MAJOR = 13
+NEWEST = "newest"  # the release that pip would install today
 LIBRARIES = ROOT / "build/wheel/lib"
 KERNELS = LIBRARIES / "libmylib_cuda_kernels.so"
 PREBUILT_VARIABLE = "MYLIB_PREBUILT_LIBRARIES"  # hands them to setup.py
@@ -34,6 +35,15 @@ PREBUILT_VARIABLE = "MYLIB_PREBUILT_LIBRARIES"  # hands them to setup.py
 _FROM_TORCH = ["libc10*.so", "libtorch*.so", "libgomp.so.1", f"libcudart.so.{CUDA_MAJOR}"]
 # Tensors are laid out differently in each release, so code that is compiled once must not touch them.
 _TIED_TO_A_RELEASE = re.compile(r"\b(?:at::Tensor\w*|c10::(?:TensorImpl|StorageImpl|IValue|SymInt))\b")
+
+
+def torch_requirement(libraries: str | None) -> str:
+    """For a wheel with these prebuilt libraries, if any. pip must not choose a torch that is too new for them all."""
+    if libraries is None:
+        return ANY_SUPPORTED
+    releases = (folder.name.split("-")[1] for folder in Path(libraries).glob("torch-*"))
+    newest = max(releases, key=lambda release: [int(part) for part in release.split(".")])
+    return f"{ANY_SUPPORTED},<={newest}"
 
 
 def torch_of(release: str) -> TorchInstall:
@@ -90,7 +100,8 @@ def build_release(torch: TorchInstall, simd_objects: Sequence[Path], toolkit: To
 
 
 def build_libraries(releases: Sequence[str]) -> None:
-    torches = sorted(map(torch_of, dict.fromkeys(releases)), key=lambda torch: torch.release)
+    numbered = {newest_release("torch") if release == NEWEST else release for release in releases}
+    torches = sorted(map(torch_of, sorted(numbered)), key=lambda torch: torch.release)
     declined = os.environ.get("FORCE_CUDA") == "0"
     with_cuda = [torch for torch in torches if torch.cuda_major == CUDA_MAJOR and not declined]
     shutil.rmtree(LIBRARIES, ignore_errors=True)
@@ -120,8 +131,10 @@ def pack() -> Path:
 
 def torch_release(text: str) -> str:
     parts = re.fullmatch(r"(\d+)\.(\d+)\.\d+", text)
-    if not parts or (int(parts[1]), int(parts[2])) < OLDEST_RELEASE:
-        raise argparse.ArgumentTypeError(f"expected a release from 2.9.0 on, such as 2.14.1, got {text!r}")
+    if text != NEWEST and (not parts or (int(parts[1]), int(parts[2])) < OLDEST_RELEASE):
+        raise argparse.ArgumentTypeError(
+            f"expected {NEWEST!r} or a release from 2.9.0 on, such as 2.14.1, got {text!r}"
+        )
     return text
 
 

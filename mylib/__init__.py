@@ -16,7 +16,7 @@ from mylib.compat import accelerate
 
 _refusals = _cuda.refuse_cuda_tensors()  # once the operators that have a definition are known
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = ["accelerate", "cmake_prefix_path", "compat", "instruction_set", "onnx", "ops"]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import fcntl
+import json
 import os
 import shutil
 import subprocess
@@ -15,6 +16,8 @@ from pathlib import Path
 import torch
 
 from mylib._places import LIBRARY_NAME, PACKAGE, SOURCES, cache_folder, is_checkout
+
+_ARCHITECTURES = "architectures.txt"  # TORCH_CUDA_ARCH_LIST, as it was for a library in the cache
 
 
 def is_the_command() -> bool:
@@ -51,6 +54,7 @@ def _compile_into(folder: Path) -> None:
         _copy_writable(SOURCES, work)
         _copy_writable(PACKAGE / "share", work / "mylib/share")
         _run_in(work, "buildtools.once")
+        (work / "mylib" / _ARCHITECTURES).write_text(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
         if folder.exists():
             folder.rename(work / "replaced")
         (work / "mylib").rename(folder)
@@ -71,6 +75,18 @@ def _build_identity(folder: Path) -> int | None:
     return library.stat().st_mtime_ns if library.exists() else None
 
 
+def _has_cuda(folder: Path) -> bool:
+    return bool(json.loads((folder / "_build_info.json").read_text())["cuda"])
+
+
+def _is_as_asked(folder: Path) -> bool:
+    """Whether the library in `folder` has the CUDA kernels that the environment asks for, if it asks."""
+    has_cuda, architectures = _has_cuda(folder), os.environ.get("TORCH_CUDA_ARCH_LIST")
+    if os.environ.get("FORCE_CUDA") == ("0" if has_cuda else "1"):
+        return False
+    return not (has_cuda and architectures) or architectures == (folder / _ARCHITECTURES).read_text()
+
+
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("python -m mylib build", description=__doc__)
     parser.add_argument("--force", action="store_true", help="replace a library that the cache has already")
@@ -83,8 +99,9 @@ def main(arguments: list[str]) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
         unwanted = _build_identity(folder) if force else None  # but not one that is finished while this process waits
         with _alone(folder.with_name(f"{folder.name}.lock")):
-            if _build_identity(folder) in (None, unwanted):
+            if _build_identity(folder) in (None, unwanted) or not _is_as_asked(folder):
                 _compile_into(folder)
     except OSError as error:
         raise SystemExit(f"mylib cannot be built in its cache: {error}. XDG_CACHE_HOME chooses another.") from None
-    print(f"mylib is built for torch {torch.__version__}, in {folder}")
+    kernels = "with CUDA kernels" if _has_cuda(folder) else "without CUDA kernels (FORCE_CUDA=1 adds them)"
+    print(f"mylib is built for torch {torch.__version__}, {kernels}, in {folder}")

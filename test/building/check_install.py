@@ -1,11 +1,12 @@
 """Installs mylib by each route in a new environment outside the checkout, and runs the README's first example there.
 
-wheel    the one in dist/, with no compiler on the PATH, on each of its torch releases in turn; and the C++ example
+empty    the wheel in dist/, in an environment with nothing else, where pip chooses torch
+wheel    that wheel, with no compiler on the PATH, on each of its torch releases in turn; and the C++ example
 rebuild  that wheel on a torch that it does not know, and `python -m mylib build` from several processes at once
 sdist    of the last commit
 git      the last commit's URL
 
-The environments borrow this one's torch where they can. Three routes compile, so this is not part of CI.
+The other environments borrow this one's torch where they can. Three routes compile, so this is not part of CI.
 """
 
 import argparse
@@ -34,7 +35,8 @@ class Environment:
         self.variables["XDG_CACHE_HOME"] = str(folder / "cache")
         venv.create(folder / "environment", symlinks=True)
         (self.site_packages,) = folder.glob("environment/lib/python*/site-packages")
-        (self.site_packages / "borrowed.pth").write_text(f"{TORCH.root.parent}\n")  # pip too
+        self.borrowed = self.site_packages / "borrowed.pth"
+        self.borrowed.write_text(f"{TORCH.root.parent}\n")  # pip too
 
     def start(self, *command, **variables):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -98,6 +100,13 @@ def releases_in(path: Path) -> list[str]:
     return sorted(releases, key=lambda release: [int(part) for part in release.split(".")])
 
 
+def check_empty(environment: Environment):
+    environment.borrowed.unlink()
+    environment.run(environment.python, "-m", "ensurepip")
+    environment.pip("install", "--no-compile", newest_wheel())
+    print(f"  {environment.run_example().parent.name}", flush=True)
+
+
 def check_wheel(environment: Environment):
     wheel = newest_wheel()
     for position, release in enumerate(releases_in(wheel)):
@@ -136,7 +145,7 @@ def check_git(environment: Environment):
     environment.run_example()
 
 
-ROUTES = {"wheel": check_wheel, "rebuild": check_rebuild, "sdist": check_sdist, "git": check_git}
+ROUTES = {"empty": check_empty, "wheel": check_wheel, "rebuild": check_rebuild, "sdist": check_sdist, "git": check_git}
 
 
 def main():

@@ -1,5 +1,6 @@
 """An installed package: which library it chooses, and `python -m mylib build`. check_install.py really installs."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,7 +10,8 @@ import pytest
 
 from buildtools.graph import Graph
 from buildtools.once import run_every_step
-from mylib import _library, _places
+from buildtools.wheel import torch_requirement
+from mylib import _build, _library, _places
 
 # In place of the compilers, it brings the library that these tests run on.
 PRETENDED_BUILD = """
@@ -81,6 +83,42 @@ def test_one_of_two_processes_builds_and_later_imports_find_it(installed):
     assert sum("compiling" in output for output in outputs) == 1
     prefix = start("-c", "import mylib; print(mylib.cmake_prefix_path)").communicate()[0]
     assert prefix == f"{_places.cache_folder() / 'share/cmake'}\n"
+
+
+def test_the_cache_is_rebuilt_when_other_cuda_kernels_are_asked_for(installed, monkeypatch, capsys):
+    builds = []
+
+    def compile_in(work, module):
+        builds.append(module)
+        (work / "mylib").mkdir()
+        (work / "mylib" / _places.LIBRARY_NAME).touch()
+        cuda = "12.8" if os.environ.get("FORCE_CUDA") == "1" else None
+        (work / "mylib/_build_info.json").write_text(json.dumps({"cuda": cuda}))
+
+    def builds_and_has_cuda(**variables):
+        builds.clear()
+        for name in ("FORCE_CUDA", "TORCH_CUDA_ARCH_LIST"):
+            monkeypatch.setenv(name, variables.get(name, ""))
+        _build.main([])
+        return len(builds), "with CUDA kernels" in capsys.readouterr().out
+
+    monkeypatch.setattr(_build, "_run_in", compile_in)
+    monkeypatch.setattr(_build, "PACKAGE", installed)
+    monkeypatch.setattr(_build, "SOURCES", installed / "_sources")
+    assert builds_and_has_cuda() == (1, False)
+    assert builds_and_has_cuda(TORCH_CUDA_ARCH_LIST="8.0") == (0, False)
+    assert builds_and_has_cuda(FORCE_CUDA="1") == (1, True)
+    assert builds_and_has_cuda(FORCE_CUDA="1") == builds_and_has_cuda() == (0, True)
+    assert builds_and_has_cuda(FORCE_CUDA="1", TORCH_CUDA_ARCH_LIST="8.0") == (1, True)
+    assert builds_and_has_cuda(FORCE_CUDA="1", TORCH_CUDA_ARCH_LIST="8.0") == (0, True)
+    assert builds_and_has_cuda(FORCE_CUDA="0") == (1, False)
+
+
+def test_a_wheel_asks_for_no_torch_newer_than_it_serves(tmp_path):
+    for name in ("torch-2.9.1", "torch-2.16.0-cu13", "torch-2.16.0", "torch-2.14.1"):
+        add_library(tmp_path / name)
+    assert torch_requirement(str(tmp_path)) == "torch>=2.9,<=2.16.0"
+    assert torch_requirement(None) == "torch>=2.9"
 
 
 def test_a_build_without_ninja_keeps_the_order_and_reports_a_failure(tmp_path, capsys):

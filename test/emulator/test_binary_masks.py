@@ -7,8 +7,8 @@ import torch
 from records import Draw, assert_identical
 from records._binary_masks import random_masks, tangled_masks
 
-from mylib import ops
 from emulator import ASCENDING, DESCENDING, SHUFFLED, cuda_kernels
+from mylib import ops
 
 in_every_order = pytest.mark.parametrize("order", [ASCENDING, DESCENDING, SHUFFLED])
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from records import all_records, map_tensors
 
-from mylib import ops
 from emulator import cuda_kernels
+from mylib import ops
 
 RECORD = all_records()["deform_conv2d"]
 

@@ -8,8 +8,8 @@ from records import Draw
 from records._nms import detections
 from records._scenes import SCENES, turned
 
-from mylib import ops
 from emulator import ASCENDING, DESCENDING, H100, SHUFFLED, cuda_kernels
+from mylib import ops
 
 ORDERS = [ASCENDING, DESCENDING, SHUFFLED]
 

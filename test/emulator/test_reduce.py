@@ -7,8 +7,8 @@ import torch
 from records import assert_identical
 from records.reduce import random_values
 
-from mylib import ops
 from emulator import cuda_kernels
+from mylib import ops
 
 
 def with_gradient(function, input, dim):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from records import Draw, all_records
 
-from mylib import ops
 from emulator import ASCENDING, DESCENDING, SHUFFLED, cuda_kernels
+from mylib import ops
 
 OPERATORS = ["roi_align", "roi_align_rotated", "multiscale_roi_align", "ps_roi_align", "roi_pool", "ps_roi_pool"]
 

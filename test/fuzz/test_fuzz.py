@@ -3,11 +3,12 @@
 import math
 
 import pytest
-from fuzz.campaign import fuzz
-from fuzz.trial import Trial, is_clear
 from records import all_records
 from support.faulty import causes_of_an_endless_loop, fuzz_faulty_nms, unnoticed_gradients
 from support.isolation import run_isolated
+
+from fuzz.campaign import fuzz
+from fuzz.trial import Trial, is_clear
 
 pytestmark = pytest.mark.subprocess
 

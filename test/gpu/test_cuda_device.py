@@ -8,8 +8,8 @@ import sys
 
 import pytest
 import torch
-from records import all_records, assert_identical, map_tensors
 from emulator import operators_with
+from records import all_records, assert_identical, map_tensors
 from support.calls import forward_and_backward
 
 from mylib import _library

@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
-import pytest
 import emulator
+import pytest
 import torch
 from records import all_records
 
