@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import mylib
 from benchmarks.case import Call, Stage
-from mylib.compat._values import tensors_in
+from mylib.compat.checking import tensors_in
 
 _SETTINGS: dict[str, Callable[[], Any]] = {"reference": contextlib.nullcontext, "mylib": mylib.accelerate}
 

@@ -14,7 +14,7 @@ import torch
 import mylib
 from mylib._library import build_info, library_path
 from mylib._torch import all_operator_names, has_kernel
-from mylib.compat import _run
+from mylib.compat import launcher
 
 _KEYS = (
     "CPU",
@@ -79,5 +79,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["run"]:
-        sys.exit(_run.main(sys.argv[2:]))
+        sys.exit(launcher.main(sys.argv[2:]))
     main()

@@ -12,11 +12,12 @@ from torch import nn
 
 from mylib._imports import AfterImport
 from mylib._library import build_info
-from mylib.compat import _model, clients, extensions
-from mylib.compat._functions import Undo, Unreachable
+from mylib.compat import clients, extensions
 from mylib.compat._log import Log
-from mylib.compat._patches import PATCHES, Patch
 from mylib.compat._routing import ROUTER
+from mylib.compat.patching._patches import PATCHES, Patch
+from mylib.compat.patching._redirect import Undo, Unreachable
+from mylib.compat.report import _model
 
 
 class _Installed(NamedTuple):

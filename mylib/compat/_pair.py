@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 Arguments = dict[str, Any]
 Side = Callable[[Arguments], Any]
@@ -21,6 +21,18 @@ REFUSALS = (Declined, RuntimeError, ValueError, TypeError, LookupError, Attribut
 def reason_of(error: BaseException) -> str:
     first_line = str(error).partition("\n")[0]
     return first_line if isinstance(error, Declined) else f"{type(error).__name__}: {first_line}"
+
+
+class Correction(NamedTuple):
+    """A plain fault of the original, which mylib does not share. `check=True` reports it apart from differences."""
+
+    fault: str
+    """For the report, as in "sums of uint8 masks wrap at 256"."""
+    applies: Callable[[Arguments], object]
+    """Whether a call, given by its arguments, meets the fault. It is asked only once the two results have differed."""
+    reference: Callable[..., Any] | None = None
+    """`reference(original, **arguments)` gives the right result without mylib, and mylib's must agree with it. With
+    None, any difference in a call that meets the fault is put down to it."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +53,8 @@ class Pair:
     eager_only: bool = False
     export_only: bool = False
     keeps_halves: bool = False
+    corrects: Sequence[Correction] = ()
+    compared_as: Callable[[Any, Arguments], Any] | None = None
     is_kernel: bool = False
     """It sits in the dispatcher, below what records a model. What ours refuses is an error, not the original's job."""
 

@@ -8,11 +8,11 @@ import torch
 from torch.fx import Proxy
 
 from mylib._torch import constant_under_compile, is_exporting
-from mylib.compat._check import Check
 from mylib.compat._log import Difference, Log, count_reason
 from mylib.compat._pair import REFUSALS, THREAD, Arguments, Declined, Pair, reason_of
-from mylib.compat._probe import objection_to
-from mylib.compat._values import tensors_in
+from mylib.compat.checking import tensors_in
+from mylib.compat.checking._check import Check
+from mylib.compat.checking._probe import objection_to
 
 __all__ = ["ROUTER", "Difference", "Route"]  # mylib 0.1.0 pickled `Difference` under this module's name
 

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import mylib
 from mylib import _torch
 from mylib.compat import DifferenceWarning, clients
-from mylib.compat._patches import PATCHES
 from mylib.compat.clients import overrides, replaces, require
+from mylib.compat.patching._patches import PATCHES
 
 SOURCE = """
 import torch

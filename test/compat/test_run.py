@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import mylib
-from mylib.compat import _run
+from mylib.compat import launcher
 
 pytestmark = pytest.mark.subprocess
 
@@ -65,5 +65,5 @@ def test_a_module_is_switched_and_nothing_is_added_to_its_output(tmp_path):
 )
 def test_a_bad_command_line_is_explained(words, message, capsys):
     with pytest.raises(SystemExit, match="2"):
-        _run.main(words)
+        launcher.main(words)
     assert message in capsys.readouterr().err

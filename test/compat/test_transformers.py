@@ -15,7 +15,7 @@ from torch.nn.functional import interpolate
 import mylib
 from benchmarks.cases.transformers_models import ellipses, sam_pipeline
 from mylib._torch import TorchDispatchMode
-from mylib.compat._values import mismatch
+from mylib.compat.checking import mismatch
 from mylib.compat.clients.transformers._deferred import with_deferred_resizes
 
 FLIPS = 1e-4

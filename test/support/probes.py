@@ -5,7 +5,7 @@ import importlib
 from pathlib import Path
 
 from mylib.compat import _routing, clients
-from mylib.compat._patches import PATCHES
+from mylib.compat.patching._patches import PATCHES
 
 
 def import_patched_modules(library):

@@ -3,7 +3,7 @@
 import torch
 
 import mylib
-from mylib.compat._values import mismatch, tensors_in
+from mylib.compat.checking import mismatch, tensors_in
 
 
 def _compared(call, flips):

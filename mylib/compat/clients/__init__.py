@@ -1,7 +1,8 @@
 """One module or package for each library that `accelerate` switches, named as that library is imported.
 
 Nothing lists them. A client is loaded when its library is, and each patch is applied as soon as its module has been
-imported. A client never imports its library at the top of the file.
+imported. A client never imports its library at the top of the file. It sets `OLDEST_RELEASE = "1.2"` there, or in its
+`__init__.py`: an earlier release keeps its own code.
 
     def _two_sets(sample, owner):
         yield {"boxes1": sample.boxes(5).requires_grad_(), "boxes2": sample.boxes(7), "scaled": False}
@@ -12,28 +13,42 @@ imported. A client never imports its library at the top of the file.
         require_floats(boxes1, boxes2)
         return ops.box_iou(boxes1, boxes2)
 
-The target is a function, or a method of any kind. It gets new code and stays the same object, so every name and
+**The target** is a function, or a method of any kind. It gets new code and stays the same object, so every name and
 instance that holds it is reached. Its decorators are replaced with it: if one is `no_grad`, the replacement needs that
 too. `replaces` can be stacked, and its docstring has the options.
 
-The replacement gets `original`, then every argument by name, with the installed release's defaults filled in. It
+**The replacement** gets `original`, then every argument by name, with the installed release's defaults filled in. It
 must name each parameter that the release has, `self` included, or take `**rest`. One that some release lacks needs a
 default, which says what that release does. `original()` runs the library's code on this call's arguments, and
-`original(name=value)` changes some.
+`original(name=value)` changes some. Arguments may be tensors, NumPy arrays or anything else.
 
-The original runs, and the report says why, when:
-- the signature does not fit, or a probe disagrees;
-- the model is being traced or exported, or a tensor is quantised or on a device that is not switched;
-- the replacement raises `Declined`, as `require` does. Decline each option, dtype and subclass that is not covered
-  (`overrides` and `is_named` help), and do so before writing into an argument;
-- the replacement raises an ordinary error. So bad input gets the library's own error or result, and a test must look
-  at `handle.calls` to know that mylib ran.
+It declines by raising `Declined`, as `require` does, before it writes into an argument. Decline each option, dtype,
+shape and type that is not covered. When an operator of mylib refuses an argument, that declines too. After any other
+error the original runs, so that bad input gets the library's own error; if the original succeeds, the error was
+mylib's fault, and the user sees it. A test must look at `handle.calls`, or pass `strict=True`, to know that mylib ran.
 
-The probe yields the arguments of tiny calls, which both sides run before the first use. Results, writes into
+**Trust.** A replacement runs only while all the code that it bypasses is the library's own. That code is found from
+the original's: the globals, imports and module attributes that it names, what it calls on `self` and on its other
+arguments (`self.matcher(...)`, `self.coder.decode(...)`), and so on through every switched library. An edited file, a
+replaced function, a user's subclass or callable, and a hook on a bypassed module all leave the call to the original.
+Three things remain for the client:
+- Another part of the same library counts as its own, and so does a part of torch. If `self.loss` might be any of
+  several such classes, or a subclass in the library overrides a step, check which it is. `is_named` helps.
+- Name in `keeps` what the replacement still calls as the original does, so that users may change it and stay switched.
+- Name in `bypasses` what the original reaches only through a local variable, a container or `getattr`.
+
+**The probe** yields the arguments of tiny calls, which both sides run before the first use. Results, writes into
 arguments, and gradients for the tensors that require them must agree. Cover each step that a release might change.
-Arguments that the release lacks are dropped, and a call that the replacement declines is passed over. Draw only from
-`sample`, and build no layer with weights: that would move the user's random state. For `self`, a `SimpleNamespace` or
+Yield float32 tensors on the CPU. They are moved to the device of the user's call and run, then run again in that
+call's dtypes and under its autocast. Tensors inside lists, dicts, dataclasses and a `SimpleNamespace` are converted;
+put those inside any other object on `sample.device`. Arguments that the release lacks are dropped, and a call that the
+replacement declines is passed over. Draw only from `sample`. For `self`, a `SimpleNamespace` or
 `object.__new__(owner)` often does. test/compat/test_probes.py runs every probe.
+
+**The comparison,** in probes and under `check=True`, gives both sides the same state of torch's random generator. With
+16-bit tensors or under autocast, mylib's result may agree either with the original as it was called, or with the
+original in float32. Where several results are equally right, as among equal scores, pass `compared_as`. Where the
+original is plainly wrong and mylib is not, pass a `Correction`, and list it in docs/accelerate.md.
 
 A change of another kind, such as a kernel in the dispatcher, is a `Change` from a function marked with `patches`.
 """
@@ -46,24 +61,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib.compat._functions import Unreachable
-from mylib.compat._pair import Arguments, Declined
-from mylib.compat._patches import Change, patches, replaces
-from mylib.compat._probe import Sample
+from mylib.compat._pair import Arguments, Correction, Declined
+from mylib.compat._routing import ROUTER
+from mylib.compat.checking import map_tensors, tensors_in
+from mylib.compat.checking._probe import Sample
+from mylib.compat.patching._patches import Change, patches, replaces
+from mylib.compat.patching._redirect import Unreachable
 
 __all__ = [
     "Arguments",
     "Change",
+    "Correction",
     "Declined",
     "Original",
     "Sample",
     "Unreachable",
     "is_named",
+    "is_switched",
+    "map_tensors",
     "overrides",
     "patches",
     "replaces",
     "require",
     "require_floats",
+    "tensors_in",
 ]
 
 Original = Callable[..., Any]
@@ -86,6 +107,11 @@ def require_floats(*tensors: Tensor) -> None:
     dtype = tensors[0].dtype
     alike = all(tensor.dtype == dtype for tensor in tensors)
     require(alike and dtype in (torch.float32, torch.float64), "for tensors that are not all float32 or all float64")
+
+
+def is_switched(device: torch.device) -> bool:
+    """For tensors that a replacement meets on its way. Those among its arguments have been checked."""
+    return device.type in ROUTER.devices
 
 
 def is_named(definition: object, name: str) -> bool:

@@ -18,12 +18,12 @@ from mylib._torch import (
     remove_registrations,
     schema_of,
 )
-from mylib.compat._functions import Undo
 from mylib.compat._log import Log
 from mylib.compat._pair import Pair
 from mylib.compat._routing import Route
 from mylib.compat.clients import Arguments, Change, Sample, Unreachable, patches
 from mylib.compat.clients.torchvision._kernels import KERNELS
+from mylib.compat.patching._redirect import Undo
 
 # torchvision crashes on coordinates that are not finite, and takes gigabytes for huge boxes.
 _MAX_SAFE_COORDINATE, _MAX_SAFE_OFFSET = 4096, 4e8

@@ -17,8 +17,7 @@ from torch.nn.functional import interpolate
 from torch.overrides import TorchFunctionMode
 
 from mylib import ops
-from mylib.compat._routing import ROUTER
-from mylib.compat._values import map_tensors, tensors_in
+from mylib.compat.clients import is_switched, map_tensors, tensors_in
 
 _passing_on = contextvars.ContextVar("passing_on", default=False)
 
@@ -103,7 +102,7 @@ class _Deferring(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is interpolate and type(maps := args[0]) is Tensor:
             # Half precision rounds each step's result, which a route would not do.
-            covered = maps.dtype in (torch.float32, torch.float64) and maps.device.type in ROUTER.devices
+            covered = maps.dtype in (torch.float32, torch.float64) and is_switched(maps.device)
             if covered and maps.numel() and (size := _bilinear_size(maps.shape, *args[1:], **kwargs)):
                 return _stand_in(Route(maps, size))
         return function(*args, **kwargs)

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from mylib.compat._values import tensors_in
-from mylib.compat.clients import Arguments, Original, Sample, replaces, require
+from mylib.compat.clients import Arguments, Original, Sample, replaces, require, tensors_in
 from mylib.compat.clients.transformers._deferred import with_deferred_resizes
 from mylib.compat.clients.transformers._processors import FLIPS, PROBED_SIZES, bare, processors, query_outputs
 

@@ -6,15 +6,17 @@ import threading
 import torch
 from torch import Tensor
 
-from mylib.compat._check import Comparison
 from mylib.compat._pair import Declined, Pair, reason_of, unswitched
-from mylib.compat._values import tensors_in
+from mylib.compat.checking._check import Comparison
+from mylib.compat.checking._values import tensors_in
 
 
 class Sample:
-    """Seeded float32 and int64 inputs, from a generator of its own."""
+    """Seeded float32 and int64 inputs, from a generator of its own. They are made on the CPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+        """Where the probe will run."""
         self._generator = torch.Generator().manual_seed(0)
 
     def rand(self, *shape: int) -> Tensor:

@@ -3,15 +3,15 @@
 import dataclasses
 import fnmatch
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from mylib.compat._functions import Parameters, Undo, Unreachable, copy_of, globals_used_by, redirect
 from mylib.compat._log import Log
-from mylib.compat._pair import Arguments, Pair
-from mylib.compat._probe import Sample
+from mylib.compat._pair import Arguments, Correction, Pair
 from mylib.compat._routing import Route
+from mylib.compat.checking._probe import Sample
+from mylib.compat.patching._redirect import Parameters, Undo, Unreachable, copy_of, globals_used_by, redirect
 
 Probe = Callable[[Sample, Any], Iterable[Arguments]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -59,6 +59,10 @@ def replaces(
     export_only: bool = False,
     keeps_halves: bool = False,
     in_models: bool = False,
+    keeps: Sequence[str] = (),
+    bypasses: Sequence[str] = (),
+    corrects: Sequence[Correction] = (),
+    compared_as: Callable[[Any, Arguments], Any] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Makes the decorated function run in place of another library's. `mylib.compat.clients` tells how.
 
@@ -74,6 +78,15 @@ def replaces(
         export_only: it runs only in torch.export, under `accelerate(export=True)`.
         keeps_halves: it rounds half precision as the original does, so a check must not widen the original's input.
         in_models: it is also looked for in the modules that define the classes of `accelerate(model)`.
+        keeps: the functions, methods and attributes that it still calls as the original does, by their last names, as
+            in ["decode_single", "head"]. They need not be the library's own. ["*"] says that it runs the whole
+            original, and is right whatever that does.
+        bypasses: what it bypasses that the original's code does not show. Each is a full name, such as
+            "library.boxes.Boxes.area", or a path from an argument, such as "self.loss_boxes". A list or a dict on such
+            a path stands for its items. What a release lacks is passed over.
+        corrects: the faults of the original that it does not share.
+        compared_as: `compared_as(result, arguments)` gives what is compared in place of each side's result, such as
+            the kept indices with equal scores in a fixed order.
     """
 
     def register(replacement: _Function) -> _Function:
@@ -83,6 +96,8 @@ def replaces(
             "eager_only": eager_only,
             "export_only": export_only,
             "keeps_halves": keeps_halves,
+            "corrects": corrects,
+            "compared_as": compared_as,
         }
         replacing = _Replacement(replacement, Parameters(replacement), probe, name, settings)
 

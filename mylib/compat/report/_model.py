@@ -7,7 +7,7 @@ from types import FunctionType, ModuleType
 
 from torch import nn
 
-from mylib.compat._functions import is_redirected
+from mylib.compat.patching._redirect import is_redirected
 
 _NAMED_AS_ATTENTION = re.compile("deform(able)?att(entio)?n", re.IGNORECASE)
 

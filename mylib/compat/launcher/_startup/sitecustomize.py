@@ -13,7 +13,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
-_PACKAGE = os.path.dirname(os.path.dirname(_FOLDER))
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(_FOLDER)))
 
 
 def _load(name: str, folders: list[str]) -> ModuleType | None:
@@ -39,7 +39,7 @@ def _wait_for_a_client(settings: dict) -> None:
         sys.meta_path = [finder for finder in sys.meta_path if finder is not last_resort]
         if importlib.util.find_spec("mylib") is None:  # it was found in the working directory
             sys.path.append(os.path.dirname(_PACKAGE))
-        importlib.import_module("mylib.compat._run").start(settings)
+        importlib.import_module("mylib.compat.launcher").start(settings)
 
     imports = _load("_imports", [_PACKAGE])  # not through the package, which loads torch
     assert imports is not None

@@ -11,7 +11,7 @@ from torch import Tensor
 from mylib._torch import are_transforms_active, is_fake, is_legacy_batched_tensor
 from mylib.compat._log import Difference, DifferenceWarning, Log, count_reason
 from mylib.compat._pair import REFUSALS, Arguments, Pair, Side, reason_of, unswitched
-from mylib.compat._values import map_tensors, mismatch, tensors_in
+from mylib.compat.checking._values import map_tensors, mismatch, tensors_in
 
 _HALVES = (torch.float16, torch.bfloat16)
 

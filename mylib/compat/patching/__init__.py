@@ -1,0 +1,1 @@
+"""Gives other libraries' functions new code, takes it back, and tells whether the code that it bypasses is theirs."""

@@ -1,0 +1,1 @@
+"""What `Acceleration.report` says."""
