@@ -65,10 +65,12 @@ from mylib.compat._pair import Arguments, Correction, Declined
 from mylib.compat._routing import ROUTER
 from mylib.compat.checking import map_tensors, tensors_in
 from mylib.compat.checking._probe import Sample
+from mylib.compat.clients._dtypes import HALVES, float_dtype, is_autocast, widened, widened_on_cuda
 from mylib.compat.patching._patches import Change, patches, replaces
 from mylib.compat.patching._redirect import Unreachable
 
 __all__ = [
+    "HALVES",
     "Arguments",
     "Change",
     "Correction",
@@ -76,6 +78,8 @@ __all__ = [
     "Original",
     "Sample",
     "Unreachable",
+    "float_dtype",
+    "is_autocast",
     "is_named",
     "is_switched",
     "map_tensors",
@@ -84,7 +88,10 @@ __all__ = [
     "replaces",
     "require",
     "require_floats",
+    "require_numbers",
     "tensors_in",
+    "widened",
+    "widened_on_cuda",
 ]
 
 Original = Callable[..., Any]
@@ -107,6 +114,13 @@ def require_floats(*tensors: Tensor) -> None:
     dtype = tensors[0].dtype
     alike = all(tensor.dtype == dtype for tensor in tensors)
     require(alike and dtype in (torch.float32, torch.float64), "for tensors that are not all float32 or all float64")
+
+
+def require_numbers(*options: object) -> None:
+    """For options that the original computes with, so that a tensor would broadcast, or get a gradient."""
+    for option in options:
+        plain = getattr(option, "ndim", 0) == 0 and not getattr(option, "requires_grad", False)
+        require(plain, "for an option that has dimensions or needs a gradient")
 
 
 def is_switched(device: torch.device) -> bool:

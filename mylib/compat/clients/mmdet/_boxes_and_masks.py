@@ -10,8 +10,6 @@ from torch import Tensor
 from mylib import ops
 from mylib.compat.clients import Arguments, Original, Sample, replaces, require, require_floats
 
-OLDEST_RELEASE = "3.3"
-
 # On a CPU mmdet pastes only up to one pixel around a box. Beyond the box no probability reaches this.
 _LOWEST_MASK_THRESHOLD = 0.5
 
