@@ -93,6 +93,41 @@ def decode_rle(scale: int = 1) -> Case:
     return Case(lambda ops: ops.decode_rle(rles), by_pycocotools, floor=masks.zero_)
 
 
+def decode_polygons(scale: int = 1) -> Case:
+    """Objects of 24 vertices, as is usual in COCO. One in four has a second polygon."""
+    from pycocotools import mask as coco
+
+    boxes, angles = random_boxes(250 * scale, 480, 640, (16, 290)), torch.arange(24) * torch.pi / 12
+    reach = torch.stack([angles.cos(), angles.sin()], 1) * (0.7 + 0.3 * torch.rand(len(boxes), 24, 1))
+    points = (boxes[:, None, :2] * (1 - reach) + boxes[:, None, 2:] * (1 + reach)) / 2
+    entries = [part.tolist() for five in points.flatten(1).split(5) for part in five.split([1, 1, 1, 2])]
+
+    def by_pycocotools() -> Tensor:
+        rles: Any = [coco.merge(coco.frPyObjects(polygons, 480, 640)) for polygons in entries]
+        return torch.from_numpy(coco.decode(rles)).permute(2, 0, 1).view(torch.bool)
+
+    floor = torch.empty(len(entries), 480, 640, dtype=torch.bool).zero_
+    return Case(lambda ops: ops.decode_rle(entries, (480, 640)), by_pycocotools, floor=floor)
+
+
+def masks_to_polygons(scale: int = 1) -> Case:
+    """OpenCV's outlines pass through the pixels' centres, so only their number is compared."""
+    import cv2
+
+    masks = objects(100 * scale, 480, 640)
+
+    def by_opencv() -> list[list[Any]]:
+        found = [
+            cv2.findContours(m, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)[0] for m in masks.view(torch.uint8).numpy()
+        ]
+        return [[outline.ravel().tolist() for outline in outlines] for outlines in found]
+
+    def check(ours: Any, expected: Any) -> str | None:
+        return None if list(map(len, ours)) == list(map(len, expected)) else "the numbers of outlines differ"
+
+    return Case(lambda ops: ops.masks_to_polygons(masks), by_opencv, floor=one_read(masks), check=check)
+
+
 def connected_components(count: int, side: int, specks: float, scale: int = 1) -> Case:
     import cv2
 
@@ -116,6 +151,8 @@ BENCHMARKS = [
     by_torch("mask_nms/200", mask_nms, Target(5)),
     by_pycocotools("encode_rle/100-vga", encode_rle, Target(15, best_peer=2)),
     by_pycocotools("decode_rle/100-vga", decode_rle, Target(2)),
+    by_pycocotools("decode_rle/200-polygons", decode_polygons, Target(5)),
+    by_opencv("masks_to_polygons/100-vga", masks_to_polygons, Target(1)),
     by_opencv("connected_components/16-small", partial(connected_components, 16, 256, 0.002), Target(8)),
     by_opencv("connected_components/1-large", partial(connected_components, 1, 2048, 0.002), Target(3)),
     by_opencv("connected_components/noise", partial(connected_components, 4, 512, 0.5), Target(1)),

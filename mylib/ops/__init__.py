@@ -27,6 +27,7 @@ from mylib.ops._nms_rotated import nms_rotated
 from mylib.ops._number_forms import accept_number_forms
 from mylib.ops._paste_masks import paste_masks
 from mylib.ops._point_sample import point_sample
+from mylib.ops._polygons import masks_to_polygons
 from mylib.ops._ps_roi_align import PSRoIAlign, ps_roi_align
 from mylib.ops._ps_roi_pool import PSRoIPool, ps_roi_pool
 from mylib.ops._reduce import ReduceMax, ReduceMin, reduce_max, reduce_min
@@ -72,6 +73,7 @@ __all__ = [
     "mask_nms",
     "mask_stability",
     "masks_to_boxes",
+    "masks_to_polygons",
     "match_boxes",
     "ms_deform_attn",
     "multiclass_nms",

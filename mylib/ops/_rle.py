@@ -4,6 +4,7 @@ The operators behind these functions hold the counts of all masks in one row, as
 beside [N, 2] spans that say where each mask's counts start and end.
 """
 
+import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from mylib.ops._definition import through_the_cpu
+from mylib.ops._polygons import PolygonReader, as_list, as_tensor, spans_between
 
 __all__ = ["decode_rle", "encode_rle"]
 
@@ -32,39 +34,66 @@ def encode_rle(masks: Tensor, compressed: bool = True) -> list[dict[str, Any]]:
     return [{"size": [height, width], "counts": values[start:end]} for start, end in spans.tolist()]
 
 
-def decode_rle(rles: Iterable[Mapping[str, Any]], size: Sequence[int] | None = None) -> Tensor:
-    """The masks that COCO's run lengths stand for, as bool [N, H, W] on the CPU.
+def decode_rle(rles: Iterable[Mapping[str, Any] | Sequence[Any]], size: Sequence[int] | None = None) -> Tensor:
+    """The masks that COCO's segmentations stand for, with pycocotools' pixels, as bool [N, H, W] on the CPU.
 
     Args:
-        rles: dicts `{"size": [H, W], "counts": ...}` of one size, with counts as bytes, str or a list of ints.
-        size: the (H, W) that all must have. It gives an empty list its shape, which is otherwise [0, 0, 0].
+        rles: for each mask, its run lengths or its polygons. Run lengths are a dict `{"size": [H, W], "counts": ...}`,
+            with counts as bytes, str or a list of ints. Polygons are a list of flat lists of x and y.
+        size: the (H, W) that all must have. Polygons need it. It gives an empty list its shape, which is otherwise
+            [0, 0, 0].
 
     Raises:
-        ValueError: for counts that are malformed, negative or do not add up to H × W, for a size above 2³¹ pixels, and
-            for more than 2³⁴ pixels in all.
+        ValueError: for counts that are malformed, negative or do not add up to H × W, for a polygon with an odd count
+            of numbers or one that is not finite, for a size above 2³¹ pixels, and for more than 2³⁴ pixels in all.
     """
     if isinstance(rles, (Mapping, str, bytes)) or not isinstance(rles, Iterable):
-        raise TypeError(f"decode_rle: rles must be a list of dicts, got {type(rles).__name__}; for one, pass [rle]")
+        raise TypeError(f"decode_rle: rles must be a list of masks, got {type(rles).__name__}; for one, pass [rle]")
     expected = None if size is None else _read_size(size, "size")
-    parts = []
-    for index, rle in enumerate(rles):
-        if not isinstance(rle, (dict, Mapping)) or "size" not in rle or "counts" not in rle:  # dict is the quick test
-            got = short_repr(rle) + ("; polygons are not read" if isinstance(rle, list) else "")
-            raise ValueError(f"decode_rle: rles[{index}] must be a dict of size and counts, got {got}")
-        if not isinstance(rle["size"], list) or rle["size"] != expected:
-            own_size = _read_size(rle["size"], f"the size of rles[{index}]")
-            expected = expected or own_size
-            if own_size != expected:
-                raise ValueError(f"decode_rle: all masks must have size {expected}, got {own_size} in rles[{index}]")
-        parts.append(_read_counts(rle["counts"], index))
+    entries: list[Any] = list(rles)
+    counts: dict[int, bytes | array[int]] = {}
+    for index, rle in enumerate(entries):
+        if isinstance(rle, (dict, Mapping)) and "size" in rle and "counts" in rle:  # dict is the quick test
+            if not isinstance(rle["size"], list) or rle["size"] != expected:
+                expected = _common_size(rle["size"], expected, index)
+            counts[index] = _read_counts(rle["counts"], index)
+        elif isinstance(as_list(rle), list):
+            if size is None:
+                raise ValueError(f"decode_rle: rles[{index}] holds polygons, which need the image's size=(H, W)")
+            entries[index] = as_list(rle)
+        else:
+            kinds = "a dict of size and counts or a list of polygons, as an annotation's segmentation is"
+            raise ValueError(f"decode_rle: rles[{index}] must be {kinds}, got {short_repr(rle)}")
 
+    expected = expected or [0, 0]
+    if len(counts) == len(entries):
+        return _draw_runs(list(counts.values()), expected)
+    polygons = PolygonReader()
+    for index, entry in enumerate(entries):
+        polygons.add([] if index in counts else entry)
+    masks = polygons.draw(expected)
+    if counts:
+        places = list(counts)
+        try:
+            masks[places] = _draw_runs(list(counts.values()), expected)
+        except ValueError as error:  # The operator counts only the entries that it was given.
+            raise ValueError(re.sub(r"(?<=of mask )\d+", lambda n: str(places[int(n[0])]), str(error))) from None
+    return masks
+
+
+def _draw_runs(parts: "list[bytes | array[int]]", size: list[int]) -> Tensor:
     compressed = any(isinstance(part, bytes) for part in parts)
     if compressed:
         parts = [part if isinstance(part, bytes) else _compress(part) for part in parts]
-    buffer, dtype = bytearray().join(parts), torch.uint8 if compressed else torch.int64
-    counts = torch.frombuffer(buffer, dtype=dtype) if buffer else torch.empty(0, dtype=dtype, device="cpu")
-    bounds = torch.frombuffer(array("q", accumulate(map(len, parts), initial=0)), dtype=torch.int64)
-    return torch.ops.mylib._decode_rle(counts, torch.stack([bounds[:-1], bounds[1:]], 1), expected or [0, 0])
+    counts = as_tensor(bytearray().join(parts), torch.uint8 if compressed else torch.int64)
+    return torch.ops.mylib._decode_rle(counts, spans_between(array("q", accumulate(map(len, parts), initial=0))), size)
+
+
+def _common_size(given: Any, expected: list[int] | None, index: int) -> list[int]:
+    size = _read_size(given, f"the size of rles[{index}]")
+    if expected not in (None, size):
+        raise ValueError(f"decode_rle: all masks must have size {expected}, got {size} in rles[{index}]")
+    return size
 
 
 def _bytes_of(characters: Tensor) -> bytes:

@@ -66,24 +66,34 @@ void check_connected_components(const at::Tensor& masks, int64_t connectivity) {
   TORCH_CHECK_VALUE(connectivity == 4 || connectivity == 8, op, ": connectivity must be 4 or 8, got ", connectivity);
 }
 
-void check_decode_rle(const at::Tensor& counts, const at::Tensor& spans, c10::SymIntArrayRef size) {
+void check_spans(const char* name, const at::Tensor& spans, const char* other_name, const at::Tensor& other) {
   constexpr const char* op = "decode_rle";
-  check_rank(op, "counts", counts, 1, "[L]");
-  TORCH_CHECK_TYPE(counts.scalar_type() == at::kByte || counts.scalar_type() == at::kLong, op,
-                   ": counts must be uint8 (compressed) or int64, got ", counts.scalar_type());
-  check_rank(op, "spans", spans, 2, "[N, 2]");
-  check_shape(op, "spans", spans, {spans.sym_size(0), 2});
-  TORCH_CHECK_TYPE(spans.scalar_type() == at::kLong, op, ": spans must be int64, got ", spans.scalar_type());
-  check_same_device(op, "spans", spans, "counts", counts);
+  check_rank(op, name, spans, 2, "[N, 2]");
+  check_shape(op, name, spans, {spans.sym_size(0), 2});
+  TORCH_CHECK_TYPE(spans.scalar_type() == at::kLong, op, ": ", name, " must be int64, got ", spans.scalar_type());
+  check_same_device(op, name, spans, other_name, other);
+}
+
+void check_decoded_size(const c10::SymInt& count, c10::SymIntArrayRef size) {
+  constexpr const char* op = "decode_rle";
   TORCH_CHECK_VALUE(size.size() == 2, op, ": size must be (H, W), got ", size);
   for (const c10::SymInt& side : size) MYLIB_CHECK_SIZES(side.sym_ge(0), op, ": size must not be negative, got ", size);
   const int64_t height = known(size[0]), width = known(size[1]);
   TORCH_CHECK_VALUE(
       product_is_at_most(std::max<int64_t>(height, 1), std::max<int64_t>(width, 1), kMostPixelsOfDecodedMask), op,
       ": size must be at most ", kMostPixelsOfDecodedMask, " pixels, got ", size);
-  TORCH_CHECK_VALUE(product_is_at_most(known(spans.sym_size(0)), height * width, kMostDecodedPixels), op,
-                    ": one call decodes at most ", kMostDecodedPixels, " pixels, got ", spans.sym_size(0),
+  TORCH_CHECK_VALUE(product_is_at_most(known(count), height * width, kMostDecodedPixels), op,
+                    ": one call decodes at most ", kMostDecodedPixels, " pixels, so size must be smaller; got ", count,
                     " masks of size ", size);
+}
+
+void check_decode_rle(const at::Tensor& counts, const at::Tensor& spans, c10::SymIntArrayRef size) {
+  constexpr const char* op = "decode_rle";
+  check_rank(op, "counts", counts, 1, "[L]");
+  TORCH_CHECK_TYPE(counts.scalar_type() == at::kByte || counts.scalar_type() == at::kLong, op,
+                   ": counts must be uint8 (compressed) or int64, got ", counts.scalar_type());
+  check_spans("spans", spans, "counts", counts);
+  check_decoded_size(spans.sym_size(0), size);
 }
 
 }  // namespace mylib::checks

@@ -29,6 +29,11 @@ void check_connected_components(const at::Tensor& masks, int64_t connectivity);
 constexpr int64_t kMostPixelsOfDecodedMask = int64_t{1} << 31;
 constexpr int64_t kMostDecodedPixels = int64_t{1} << 34;
 
+// int64 [N, 2], on the device of `other`.
+void check_spans(const char* name, const at::Tensor& spans, const char* other_name, const at::Tensor& other);
+
+void check_decoded_size(const c10::SymInt& count, c10::SymIntArrayRef size);
+
 void check_decode_rle(const at::Tensor& counts, const at::Tensor& spans, c10::SymIntArrayRef size);
 
 }  // namespace mylib::checks

@@ -92,7 +92,7 @@ def rle(counts, size=(2, 3)):
         (rle([6], (1, 2, 3)), r"size of rles\[1\] must be two"),
         (rle([6], "23"), r"size of rles\[1\] must be two"),
         ({"counts": [6]}, r"rles\[1\] must be a dict of size and counts"),
-        ([[0, 0, 2, 0, 2, 2]], "polygons are not read"),
+        ([[0, 0, 2, 0, 2, 2]], r"rles\[1\] holds polygons, which need the image's size"),
     ],
 )
 @pytest.mark.parametrize("good", [rle("6"), rle([6])], ids=["text", "list"])
