@@ -12,9 +12,11 @@ from mylib.ops._box_losses import (
 )
 from mylib.ops._box_overlaps import box_iou, box_probiou, complete_box_iou, distance_box_iou, generalized_box_iou
 from mylib.ops._deform_conv2d import DeformConv2d, deform_conv2d
+from mylib.ops._detr import detr_losses, detr_matching_cost
 from mylib.ops._fast_nms import fast_nms
 from mylib.ops._focal_loss import sigmoid_focal_loss
 from mylib.ops._forwarded import attribute_of_ops
+from mylib.ops._linear_assignment import linear_assignment
 from mylib.ops._mask_loss import assembled_mask_loss
 from mylib.ops._mask_routes import assemble_masks, mask_stability, resize_argmax, resize_masks
 from mylib.ops._match_boxes import match_boxes
@@ -63,12 +65,15 @@ __all__ = [
     "connected_components",
     "decode_rle",
     "deform_conv2d",
+    "detr_losses",
+    "detr_matching_cost",
     "distance_box_iou",
     "distance_box_iou_loss",
     "encode_rle",
     "fast_nms",
     "generalized_box_iou",
     "generalized_box_iou_loss",
+    "linear_assignment",
     "mask_iou",
     "mask_nms",
     "mask_stability",
