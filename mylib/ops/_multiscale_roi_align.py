@@ -65,10 +65,17 @@ def _pyramid_table(features: list[Tensor], boxes: Boxes) -> Tensor:
     return box_table("multiscale_roi_align", boxes, features[0])
 
 
+def _is_among(name: str, names: str | list[str]) -> bool:
+    """TorchScript cannot load a loop that tests the type of `names` itself."""
+    if isinstance(names, str):
+        return names.find(name) >= 0
+    return name in names
+
+
 def _select_maps(maps: dict[str, Tensor], names: str | list[str]) -> list[Tensor]:
     chosen: list[Tensor] = []
     for name, value in maps.items():  # TorchScript has no filtered comprehension
-        if names.find(name) >= 0 if isinstance(names, str) else name in names:
+        if _is_among(name, names):
             chosen.append(value)
     if len(chosen) == 0:
         raise ValueError(f"MultiScaleRoIAlign: x must hold one of the maps {names}, got {list(maps.keys())}")

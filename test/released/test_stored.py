@@ -1,13 +1,16 @@
 """What users stored with a release opens, and gives the results that it gave."""
 
+import io
 import json
 import re
 import zipfile
 
 import pytest
 import torch
+from records import all_records
+from support import torchscript
 
-from mylib import ops
+from mylib import _upgrade, ops
 from released import RELEASES, store
 
 
@@ -38,8 +41,37 @@ def test_pickled_modules(path):
 
 @pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="this torch has no TorchScript")
 @for_files("*.scripted.pt")
-def test_scripted_modules(path):
-    assert_gives_the_stored_result(torch.jit.load(path), path)
+def test_scripted_modules(path, tmp_path):
+    assert _upgrade.main([str(path), str(tmp_path / "upgraded.pt")]) == 0
+    assert_gives_the_stored_result(torch.jit.load(tmp_path / "upgraded.pt"), path)
+    if path.parts[-2:] != ("format_2", "MultiScaleRoIAlign.scripted.pt"):  # the one file that needs the upgrade
+        assert_gives_the_stored_result(torch.jit.load(path), path)
+
+
+def test_the_upgrade_overwrites_nothing_and_names_a_wrong_file(tmp_path, capsys):
+    stored, text = RELEASES[0] / "RoIAlign.scripted.pt", tmp_path / "notes.txt"
+    text.write_text("mine")
+    for paths, message in {
+        (stored, text): "File exists",
+        (text, tmp_path / "new.pt"): "notes.txt is not a whole",
+    }.items():
+        with pytest.raises(SystemExit):
+            _upgrade.main([str(path) for path in paths])
+        assert message in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [text] and text.read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", store.modules())
+def test_what_this_release_scripts_loads_again(name):
+    module, inputs = store.modules()[name]
+    saved = io.BytesIO(torchscript.script(module).save_to_buffer())
+    torch.testing.assert_close(torch.jit.load(saved)(*inputs), module(*inputs))
+
+
+@pytest.mark.parametrize("name", [name for name, record in all_records().items() if record.is_public])
+def test_every_scripted_function_loads_again(name):
+    saved = io.BytesIO(torchscript.script(getattr(ops, name)).save_to_buffer())
+    assert torch.jit.load(saved).forward.schema.returns
 
 
 def declared_module():
@@ -70,6 +102,12 @@ def test_detections(path):
     stored = torch.load(path)
     assert isinstance(stored["whole"], ops.Detections)
     torch.testing.assert_close(stored["whole"]._asdict(), stored["fields"], rtol=0, atol=0)
+
+
+@for_files("names.pt")
+def test_pickled_functions_and_classes(path):
+    stored = torch.load(path, weights_only=False)
+    assert stored and all(value is getattr(ops, name) for name, value in stored.items())
 
 
 @for_files("*.pt*")
