@@ -11,14 +11,14 @@ if _build.is_the_command():  # it must run where the imports below fail
     sys.exit()
 
 from mylib import _cuda, compat, onnx, ops
-from mylib._library import cmake_prefix_path, instruction_set
+from mylib._library import cmake_prefix_path, has_cuda_kernels, instruction_set
 from mylib.compat import accelerate
 
 _refusals = _cuda.refuse_cuda_tensors()  # once the operators that have a definition are known
 
 __version__ = "0.3.0"
 
-__all__ = ["accelerate", "cmake_prefix_path", "compat", "instruction_set", "onnx", "ops"]
+__all__ = ["accelerate", "cmake_prefix_path", "compat", "has_cuda_kernels", "instruction_set", "onnx", "ops"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,18 +1,20 @@
-"""`python -m mylib` prints what a bug report needs. `python -m mylib run` runs a program under `accelerate`.
+"""With no command, prints what a bug report needs. `COMMAND --help` tells more of each of these:
 
-`python -m mylib build` never gets here: it must work without the library, so `__init__.py` starts it.
+run      runs a program under `accelerate`
+check    tests and times every operator on every device
+build    compiles the library for this torch
+upgrade  mends a scripted model that mylib 0.2.0 saved
 """
 
 from __future__ import annotations
 
-import importlib.metadata
-import platform
+import argparse
 import sys
 
-import torch
-
 import mylib
-from mylib._library import build_info, library_path
+from mylib import _check, _upgrade
+from mylib._about import facts
+from mylib._library import build_info
 from mylib._torch import all_operator_names, has_kernel
 from mylib.compat import launcher
 
@@ -26,19 +28,6 @@ _KEYS = (
     "AutocastCUDA",
     "FuncTorchBatched",
 )
-
-
-def _installed_version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
-def _cuda_status() -> str:
-    built = f"kernels built with CUDA {build_info['cuda']}" if build_info["cuda"] else "built without CUDA kernels"
-    devices = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    return f"{built}; GPUs: {', '.join(devices) or 'none'}"
 
 
 def _keys(name: str) -> str:
@@ -58,26 +47,26 @@ def _operator_rows() -> list[tuple[str, str, str]]:
     return rows
 
 
-def main() -> None:
-    facts = {
-        "mylib": f"{mylib.__version__} ({library_path})",
-        "torch": f"{torch.__version__} (mylib was built for {build_info['torch']})",
-        "torchvision": _installed_version("torchvision"),
-        "Python": f"{platform.python_version()} on {platform.platform()}",
-        "Instruction set": mylib.instruction_set(),
-        "Threads": torch.get_num_threads(),
-        "CUDA": _cuda_status(),
-    }
-    for label, value in facts.items():
-        print(f"{label:17}{value}")
-    print()
+def describe() -> None:
+    print(f"{facts()}\n")
     rows = [("Operator", "Backward operator", "Dispatch keys"), *_operator_rows()]
     width = max(len(operator) for operator, _, _ in rows), max(len(backward) for _, backward, _ in rows)
     for operator, backward, keys in rows:
         print(f"{operator:{width[0]}}  {backward:{width[1]}}  {keys}")
 
 
+def main(arguments: list[str]) -> int:
+    commands = {"run": launcher.main, "check": _check.main, "upgrade": _upgrade.main}
+    if arguments and arguments[0] in commands:
+        return commands[arguments[0]](arguments[1:])
+    parser = argparse.ArgumentParser(
+        "python -m mylib", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.usage = "python -m mylib [COMMAND [OPTIONS]]"
+    parser.parse_args(arguments)  # any argument is an error, such as an option before its command
+    describe()
+    return 0
+
+
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["run"]:
-        sys.exit(launcher.main(sys.argv[2:]))
-    main()
+    sys.exit(main(sys.argv[1:]))  # `build` must work without the library, so __init__.py starts it

@@ -65,6 +65,11 @@ def _load() -> dict[str, str | None]:
 build_info = _load()
 
 
+def has_cuda_kernels() -> bool:
+    """Whether the library was built with CUDA. It does not say whether there is a GPU."""
+    return bool(build_info["cuda"])
+
+
 def instruction_set() -> str:
     """The vector instructions that the CPU kernels use: "AVX512", "AVX2", "NEON" or "baseline"."""
     return torch.ops.mylib._instruction_set()
