@@ -28,17 +28,23 @@ COIN: Box = (190, 25, 242, 77)
 MOST_WINDOWS_TO_COMPARE = 300_000  # beyond this, waiting for torchvision takes minutes
 
 
-def compare_with_torchvision(ours: Search, photo: Image.Image, box: Box, threshold: float) -> str:
+def compare_with_torchvision(ours: Search, photo: Image.Image, box: Box, threshold: float, device: torch.device) -> str:
     if find_spec("torchvision") is None:
         return "not installed"
     if ours.windows > MOST_WINDOWS_TO_COMPARE:
         return f"not timed on more than {MOST_WINDOWS_TO_COMPARE:,} windows"
     import torchvision
 
-    theirs = search(torchvision.ops, photo, box, threshold, torch.contiguous_format)
+    theirs = search(torchvision.ops, photo, box, threshold, torch.contiguous_format, device)
     outcome = "the same boxes" if sorted(theirs.boxes.tolist()) == sorted(ours.boxes.tolist()) else "other boxes"
     ratio = theirs.operator_seconds / ours.operator_seconds
     return f"{theirs.operator_seconds * 1e3:6.0f} ms, {outcome}: mylib is {ratio:.1f}× as fast"
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available() and not mylib.has_cuda_kernels():
+        print("There is a GPU, but this mylib was built without CUDA kernels, so the CPU is used.")
+    return torch.device("cuda" if torch.cuda.is_available() and mylib.has_cuda_kernels() else "cpu")
 
 
 def coco_path(picture: Path) -> Path:
@@ -63,7 +69,8 @@ def read_input(options: argparse.Namespace) -> tuple[Image.Image, Box]:
 
 def run(options: argparse.Namespace) -> None:
     photo, box = read_input(options)
-    found = search(mylib.ops, photo, box, options.threshold, torch.channels_last)
+    device = torch.device("cpu") if options.cpu else best_device()
+    found = search(mylib.ops, photo, box, options.threshold, torch.channels_last, device)
     boxes = found.boxes.tolist()
     outlines = [outline(photo, corners) for corners in boxes]
     save_picture(draw(photo, box, found, outlines), options.out)
@@ -75,10 +82,13 @@ def run(options: argparse.Namespace) -> None:
             print(*(f"{value:6.0f}" for value in corners), f"  score {score:.2f}")
     print(f"Picture: {options.out}")
     print(f"Masks, as COCO JSON: {coco_path(options.out)}")
-    print(f"Instruction set: {mylib.instruction_set()}, threads: {torch.get_num_threads()}")
+    if device.type == "cuda":
+        print(f"GPU: {torch.cuda.get_device_name(device)}")
+    else:
+        print(f"Instruction set: {mylib.instruction_set()}, threads: {torch.get_num_threads()}")
     print(f"Time in roi_align and nms\n  mylib       {found.operator_seconds * 1e3:6.0f} ms", flush=True)
     if not options.no_compare:
-        print(f"  torchvision {compare_with_torchvision(found, photo, box, options.threshold)}")
+        print(f"  torchvision {compare_with_torchvision(found, photo, box, options.threshold, device)}")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -90,6 +100,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("out/find_similar.png"), help=out_help)
     parser.add_argument("--list", action="store_true", help="print each box and its score")
     parser.add_argument("--no-compare", action="store_true", help="do not time torchvision")
+    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     try:
         run(parser.parse_args(argv))
     except InputError as error:

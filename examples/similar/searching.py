@@ -73,8 +73,19 @@ def windows_by_tile(marked: Tensor, width: int, height: int) -> Iterator[Tensor]
             yield torch.cat(windows)
 
 
-def search(ops: ModuleType, photo: Image.Image, box: Box, threshold: float, layout: torch.memory_format) -> Search:
-    """`ops` is `mylib.ops` or `torchvision.ops`: the calls are the same. `layout` suits its roi_align."""
+def clock_after_waiting_for(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def search(
+    ops: ModuleType, photo: Image.Image, box: Box, threshold: float, layout: torch.memory_format, device: torch.device
+) -> Search:
+    """`ops` is `mylib.ops` or `torchvision.ops`: the calls are the same. `layout` suits its roi_align.
+
+    Windows are pooled, scored and thinned on `device`. The result is on the CPU.
+    """
     width, height = box[2] - box[0], box[3] - box[1]
     shrink = shrinkage(width, height)
     small = photo.resize((round(photo.width / shrink), round(photo.height / shrink)), Image.Resampling.BOX).convert("L")
@@ -84,9 +95,9 @@ def search(ops: ModuleType, photo: Image.Image, box: Box, threshold: float, layo
 
     def timed(operator: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         nonlocal seconds
-        start = time.perf_counter()
+        start = clock_after_waiting_for(device)
         result = operator(*args, **kwargs)
-        seconds += time.perf_counter() - start
+        seconds += clock_after_waiting_for(device) - start
         return result
 
     def describe(windows: Tensor) -> Iterator[Tensor]:
@@ -95,8 +106,9 @@ def search(ops: ModuleType, photo: Image.Image, box: Box, threshold: float, layo
         origin = (windows[:, :2].amin(0) - reach).floor().clamp(min=0)
         end = (windows[:, 2:].amax(0) + reach).ceil().minimum(torch.tensor(small.size))
         left, top, right, bottom = torch.cat([origin, end]).tolist()
-        features = oriented_gradients(small.crop((left, top, right, bottom)), bin_side).contiguous(memory_format=layout)
-        for batch in (windows - origin.repeat(2)).split(WINDOWS_PER_CALL):
+        features = oriented_gradients(small.crop((left, top, right, bottom)), bin_side)
+        features = features.to(device).contiguous(memory_format=layout)
+        for batch in (windows - origin.repeat(2)).to(device).split(WINDOWS_PER_CALL):
             pooled = timed(ops.roi_align, features, [batch], BINS, sampling_ratio=2, aligned=True).flatten(1)
             yield pooled.sub_(pooled.mean(1, keepdim=True))
 
@@ -108,10 +120,11 @@ def search(ops: ModuleType, photo: Image.Image, box: Box, threshold: float, layo
     if template.norm() < 1e-3:
         raise InputError("the marked box is blank: it has no edges to look for")
     template /= template.norm()
-    found, tried = [(marked[None], torch.ones(1))], 0
+    found, tried = [(marked[None].to(device), torch.ones(1, device=device))], 0
     for windows in windows_by_tile(marked, *small.size):
         correlation = torch.cat([batch @ template / batch.norm(dim=1).clamp(min=1e-3) for batch in describe(windows)])
-        found.append(best_of(windows[correlation > threshold], correlation[correlation > threshold]))
+        alike = correlation > threshold
+        found.append(best_of(windows.to(device)[alike], correlation[alike]))
         tried += len(windows)
     boxes, scores = best_of(*map(torch.cat, zip(*found, strict=True)))
-    return Search(boxes * to_photo, scores, tried, seconds)
+    return Search(boxes.cpu() * to_photo, scores.cpu(), tried, seconds)

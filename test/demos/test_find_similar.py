@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pycocotools.mask
 import pytest
+import torch
 from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 from scipy import ndimage
@@ -25,7 +26,7 @@ def demo(tmp_path, capsys):
     """Runs the demo; gives what it printed and the boxes that it listed."""
 
     def run(*arguments):
-        find_similar.main(["--list", "--out", str(tmp_path / "found.png"), *map(str, arguments)])
+        find_similar.main(["--cpu", "--list", "--out", str(tmp_path / "found.png"), *map(str, arguments)])
         printed = capsys.readouterr().out
         return printed, np.array([line.split()[:4] for line in printed.splitlines() if " score " in line], float)
 
@@ -44,6 +45,21 @@ def true_coins():
 def written_masks(folder):
     coco = COCO(folder / "found.json")
     return np.array([coco.annToMask(annotation) for annotation in coco.dataset["annotations"]], bool)
+
+
+def test_the_device_finds_the_cpus_coins(device):
+    found, on_cpu = (
+        searching.search(mylib.ops, TOP_ROW, find_similar.COIN, 0.6, torch.channels_last, torch.device(place))
+        for place in (device, "cpu")
+    )
+    assert len(found.boxes) == 6 and sorted(found.boxes.tolist()) == sorted(on_cpu.boxes.tolist())
+
+
+@pytest.mark.parametrize(("gpu", "kernels", "expected"), [(1, 1, "cuda"), (1, 0, "cpu"), (0, 1, "cpu")])
+def test_uses_a_gpu_that_mylib_was_built_for(monkeypatch, gpu, kernels, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
+    monkeypatch.setattr(mylib, "has_cuda_kernels", lambda: kernels)
+    assert find_similar.best_device().type == expected
 
 
 def test_finds_each_of_the_24_coins_once(demo, tmp_path):

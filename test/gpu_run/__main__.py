@@ -1,4 +1,4 @@
-"""Builds mylib and checks it on a GPU, within a time limit. It installs nothing and needs no network.
+"""Builds mylib, unless --library names it, and checks it on a GPU within a time limit. It needs no network.
 
 check     tests and times every operator
 sanitize  runs every operator under compute-sanitizer
@@ -27,7 +27,13 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=450, help="for the whole stage, with the build (default: 450)")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes at once")
     parser.add_argument("--emulator", action="store_true", help="rehearse on the host emulator, with small samples")
+    library_help = (
+        "a libmylib.so that was built beforehand, with its _build_info.json beside it; nothing is then compiled"
+    )
+    parser.add_argument("--library", type=Path, default=os.environ.get("MYLIB_LIBRARY"), help=library_help)
     options = parser.parse_args()
+    if options.library:
+        os.environ["MYLIB_LIBRARY"] = str(options.library.resolve())
     if options.jobs < 1 or not options.seconds > 0:
         parser.error("--jobs and --seconds must be positive")
     options.folder = options.folder.resolve()

@@ -17,10 +17,14 @@ SECONDS_FOR_THE_TABLE = 10
 PRELOADED = ["torch", "torchvision", "pytest", "mylib"]
 
 
-def build_job(on_emulator: bool) -> Job:
-    if on_emulator:
-        os.environ["MYLIB_LIBRARY"] = str(Path("build/cuda-host/emulator/libmylib.so").resolve())
+def build_job(options) -> Job:
+    if options.emulator:
         os.environ["PATH"] = os.pathsep.join([str(Path("test/emulator/bin").resolve()), *os.get_exec_path()])
+    if options.library:
+        program = "import mylib; assert mylib.has_cuda_kernels(), 'the library was built without CUDA'"
+        return command_job("prebuilt", sys.executable, "-c", program)
+    if options.emulator:
+        os.environ["MYLIB_LIBRARY"] = str(Path("build/cuda-host/emulator/libmylib.so").resolve())
         return command_job("emulator", sys.executable, "test/emulator/build.py", "emulator")
     os.environ |= {"FORCE_CUDA": "1", "NVCC_FLAGS": f"-lineinfo {os.environ.get('NVCC_FLAGS', '')}"}
     os.environ["TORCH_CUDA_ARCH_LIST"] = "native"  # an image's own list is often long
@@ -76,7 +80,7 @@ def run(options) -> bool:
     os.environ |= {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "2", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import that asks for a GPU would spoil it for forks
     runner.note(f"{options.stage}, {time.ctime()}")
-    is_built = runner.run("build", [build_job(options.emulator)], deadline) == [PASSED]
+    is_built = runner.run("build", [build_job(options)], deadline) == [PASSED]
     if not is_built or (inventory := take_inventory(runner, options, deadline)) is None:
         runner.note(f"Nothing could be run: see {runner.folder / 'build.log'}")
         return False
