@@ -75,8 +75,10 @@ std::vector<at::Tensor> backward(const at::Tensor& grad, const at::Tensor& logit
     using T = decltype(zero);
     run<T>(guard, call, matches, [&](DetrLosses<T>& problem) {
       problem.upstream = upstream.const_data_ptr<T>();
-      if (needed[0]) problem.logit_gradient = (of_logits = call.logits.new_empty(logits.sizes())).mutable_data_ptr();
-      if (needed[1]) problem.box_gradient = (of_boxes = call.boxes.new_empty(boxes.sizes())).mutable_data_ptr<T>();
+      if (needed[0]) of_logits = call.logits.new_empty(logits.sizes());
+      if (needed[1]) of_boxes = call.boxes.new_empty(boxes.sizes());
+      problem.logit_gradient = needed[0] ? of_logits.mutable_data_ptr() : nullptr;
+      problem.box_gradient = needed[1] ? of_boxes.mutable_data_ptr<T>() : nullptr;
     });
   });
   std::vector<at::Tensor> found;

@@ -174,7 +174,7 @@ class Solver {
 };
 
 template <typename Cost>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     solve_problems(AssignmentBatch batch, int64_t workspace_bytes, bool fits_shared) {
   for (int64_t problem : block_stride(batch.problems)) {
     const int64_t given = batch.counts ? batch.counts[problem] : batch.targets;
