@@ -28,6 +28,12 @@ MYLIB_HOST_DEVICE T matching_iou(const Box<T>& truth, const Box<T>& anchor) {
   return ratio(shared, area_of(truth) + area_of(anchor) - shared);
 }
 
+// Whether a true box whose highest IoU is `peak` has low-quality matches. All anchors tie for a box that overlaps none.
+template <typename T>
+MYLIB_HOST_DEVICE bool claims_anchors(T peak) {
+  return peak > 0;
+}
+
 template <typename T>
 MYLIB_HOST_DEVICE int64_t match_by_thresholds(int64_t best_truth, T iou, T high_threshold, T low_threshold) {
   return iou < low_threshold ? kBackground : iou < high_threshold ? kIgnored : best_truth;

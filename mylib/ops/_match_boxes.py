@@ -22,7 +22,8 @@ def match_boxes(
         anchors: [A, 4], likewise.
         high_threshold: an anchor whose best IoU is at least this gets the index of that true box, the lowest of equals.
         low_threshold: one whose best IoU is less gets -1, for background; one in between gets -2, to be ignored.
-        allow_low_quality: the anchors that overlap a true box most get their best box whatever its IoU.
+        allow_low_quality: the anchors that overlap a true box most get their best box whatever its IoU. A true box
+            that overlaps no anchor claims none, where torchvision gives it all.
 
     Returns:
         The int64 matches and each anchor's best IoU, both [A]. The IoU is float64 if an input is, and otherwise
@@ -42,5 +43,5 @@ def _match_boxes(
     matches = best.masked_fill(best_iou < high_threshold, _IGNORED).masked_fill(best_iou < low_threshold, _BACKGROUND)
     if allow_low_quality:
         peaks = pad(ious, (0, 1), value=-1).amax(1, keepdim=True)
-        matches = best.where((ious == peaks).any(0), matches)
+        matches = best.where(((ious == peaks) & (peaks > 0)).any(0), matches)
     return matches.masked_fill(best_iou < 0, _BACKGROUND), best_iou.clamp(min=0)

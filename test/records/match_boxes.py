@@ -28,8 +28,10 @@ def sample(draw: Draw) -> dict:
 
 
 def by_matcher(truth, anchors, high_threshold, low_threshold, allow_low_quality):
+    """A true box that overlaps no anchor would claim them all, so it gets an added anchor to claim."""
     ious = torchvision.ops.box_iou(truth, anchors)
-    return Matcher(high_threshold, low_threshold, allow_low_quality)(ious), ious.amax(0)
+    with_added = torch.cat([ious, (ious == 0).all(1, keepdim=True)], 1)
+    return Matcher(high_threshold, low_threshold, allow_low_quality)(with_added)[:-1], ious.amax(0)
 
 
 RECORDS = [

@@ -59,8 +59,6 @@ void match(const Matching<T>& matching, bool allow_low_quality) {
     for (size_t i = 0; i < own.size(); ++i) peaks[i].include(own[i]);
   };
   parallel_workers(tasks, find_peaks, threaded);
-  // Every anchor is at the peak of a true box that overlaps none.
-  if (std::any_of(peaks.begin(), peaks.end(), [](const Peak<T>& peak) { return peak.iou == 0; })) return;
   const auto second_pass = [&](int64_t block) { Kernels::apply_thresholds(matching, block, peaks.data()); };
   parallel_tasks(tasks, [&](int64_t task) { for_blocks(task, second_pass); }, threaded);
 }

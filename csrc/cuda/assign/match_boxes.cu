@@ -40,7 +40,7 @@ __global__ void match_anchors(BoxSets<T> boxes, const T* peaks, T high, T low, i
     for (int64_t index = 0; index < boxes.truth_count; ++index) {
       const T iou = matching_iou(boxes.truth[index], anchor);
       if (outranks(iou, best_iou)) best_iou = iou, best = index;
-      at_a_peak |= peaks && iou == peaks[index];
+      at_a_peak |= peaks && iou == peaks[index] && claims_anchors(iou);
     }
     matches[i] = at_a_peak ? best : match_by_thresholds(best, best_iou, high, low);
     ious[i] = best_iou;

@@ -36,9 +36,14 @@ def test_a_low_quality_match_goes_to_the_anchors_own_best_box(device):
     assert on(device, truth, anchors, 0.5, 0.5, True)[0].tolist() == [1, 1, 0, -1]
 
 
-def test_a_box_that_overlaps_nothing_makes_every_anchor_a_low_quality_match(device):
-    arguments = strips((100, 101), (0, 10)), strips((0, 1), (30, 40)), 0.5, 0.4, True
-    assert on(device, *arguments)[0].tolist() == by_matcher(*arguments)[0].tolist() == [1, 0]
+@pytest.mark.parametrize("call", [ops.match_boxes, definition_of("match_boxes")], ids=["kernel", "definition"])
+@pytest.mark.parametrize(
+    "stray", [(900, 901), (25, 26), (35, 35), (40, 30)], ids=["outside", "gap", "flat", "inverted"]
+)
+def test_a_box_that_overlaps_nothing_claims_no_anchor(stray, call, device):
+    truth, anchors = strips(stray, (0, 10)).to(device), strips((0, 1), *[(30, 40)] * 99).to(device)
+    assert call(truth, anchors, 0.5, 0.4, True)[0].tolist() == [1] + [-1] * 99
+    assert call(truth[:1], anchors, 0.5, 0.4, True)[0].tolist() == [-1] * 100
 
 
 @pytest.mark.parametrize("call", [ops.match_boxes, definition_of("match_boxes")], ids=["kernel", "definition"])

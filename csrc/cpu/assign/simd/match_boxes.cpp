@@ -143,7 +143,8 @@ void MatchKernels<isa, T>::apply_thresholds(const Matching<T>& matching, int64_t
   if (peaks) {
     for_near_truth(matching, matching.envelopes[block], [&](int64_t index) {
       const Peak<T>& peak = peaks[index];
-      if (!(peak.iou < high) || block < peak.first_block || block > peak.last_block) return;
+      if (!claims_anchors(peak.iou) || peak.iou >= high) return;
+      if (block < peak.first_block || block > peak.last_block) return;
       for (int64_t i = 0; i < count; ++i) {
         if (ious[i] >= peak.iou && matching_iou(matching.truth[index], matching.anchors[first + i]) == peak.iou) {
           spared |= uint64_t{1} << i;
