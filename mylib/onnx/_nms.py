@@ -27,24 +27,52 @@ from mylib.onnx._nodes import (
 _CLASS_SIZES = (0, 16, 256, 4096, 2**30)
 # OpenVINO suppresses at the threshold too, so at 0 it would drop boxes that do not even meet.
 _LEAST_THRESHOLD = torch.finfo(torch.float32).tiny
+_LARGEST = torch.finfo(torch.float32).max
 
 
 def _select(boxes: Value, scores: Value, limit: Value, iou_threshold: float, score_threshold: float | None) -> Value:
     """Rows of (image, class, box), with at most `limit` for each image and class."""
     if not iou_threshold >= 0:
-        raise ValueError(f"iou_threshold must be at least 0 for ONNX, got {iou_threshold}")
+        raise ValueError(f"nms: iou_threshold must be at least 0 for ONNX, got {iou_threshold}")
     lowest = [] if score_threshold is None else [op.Reshape(scalar(score_threshold), ints(1))]
-    overlap = op.Reshape(scalar(min(max(iou_threshold, _LEAST_THRESHOLD), 1.0)), ints(1))
-    return op.NonMaxSuppression(cast(boxes, FLOAT), cast(scores, FLOAT), limit, overlap, *lowest)
+    overlap = op.Reshape(scalar(max(_rounded_down(min(iou_threshold, 1.0)), _LEAST_THRESHOLD)), ints(1))
+    return op.NonMaxSuppression(_proper_or_empty(cast(boxes, FLOAT)), cast(scores, FLOAT), limit, overlap, *lowest)
+
+
+def _rounded_down(threshold: float) -> float:
+    """The float32 that a float32 exceeds exactly when it exceeds `threshold`."""
+    nearest = torch.tensor(threshold, dtype=torch.float32, device="cpu")
+    return (nearest.nextafter(nearest - 1) if nearest.item() > threshold else nearest).item()
+
+
+def _proper_or_empty(boxes: Value) -> Value:
+    """A box that is inverted or not finite becomes zeros, which meet nothing. A runtime would swap its corners."""
+    x1, y1, x2, y2 = (op.Gather(boxes, ints(index), axis=2) for index in range(4))
+    area = op.Mul(op.Sub(x2, x1), op.Sub(y2, y1))
+    is_proper = op.And(op.And(op.Less(x1, x2), op.Less(y1, y2)), op.Less(area, scalar(math.inf)))
+    # OpenVINO must know of the four columns when it loads the file, whatever came before.
+    return op.Where(is_proper, op.Concat(x1, y1, x2, y2, axis=2), scalar(0.0))
 
 
 def _limit(boxes: Value, max_output: int | Value | None) -> Value:
     return size_of(boxes, 0) if max_output is None else smaller(size(max_output), size_of(boxes, 0))
 
 
+def _ranking(scores: Value) -> Value:
+    """float32 values above minus infinity, in the order of `scores`, in which NaN is highest."""
+    is_nan = op.IsNaN(op.Cast(scores, to=FLOAT))
+    if scores.dtype == DOUBLE:  # rounding would make ties, so each score becomes its rank
+        known = op.Where(is_nan, scalar(0.0, DOUBLE), scores)
+        ranks = op.Unique(op.Pad(known, ints(0, 1)))[2]  # OpenVINO's Unique fails on nothing
+        finite = op.Cast(op.Slice(ranks, ints(0), ints(-1)), to=FLOAT)
+    else:
+        finite = op.Clip(cast(scores, FLOAT), scalar(-_LARGEST), scalar(_LARGEST))
+    return op.Where(is_nan, scalar(math.inf), finite)
+
+
 def nms(boxes: Value, scores: Value, iou_threshold: float, max_output: int | Value | None = None) -> Value:
-    limit = _limit(boxes, max_output)
-    rows = _select(op.Unsqueeze(boxes, ints(0)), op.Unsqueeze(scores, ints(0, 1)), limit, iou_threshold, None)
+    limit, ranking = _limit(boxes, max_output), op.Unsqueeze(_ranking(scores), ints(0, 1))
+    rows = _select(op.Unsqueeze(boxes, ints(0)), ranking, limit, iou_threshold, None)
     return column(rows, 2)
 
 
@@ -55,7 +83,7 @@ def batched_nms(
     limit, added = _limit(boxes, max_output), size_of(boxes, 0)
     # OpenVINO's Unique fails on nothing, so one box is added, which ranks last.
     boxes = op.Pad(cast(boxes, FLOAT), ints(0, 0, 1, 0))
-    scores = op.Pad(cast(scores, FLOAT), ints(0, 1), scalar(-math.inf))
+    scores = op.Pad(_ranking(scores), ints(0, 1), scalar(-math.inf))
     _, _, classes, counts = op.Unique(op.Pad(cast(idxs, DOUBLE if is_floating(idxs) else INT64), ints(0, 1)))
     _, by_class = op.TopK(classes, size_of(classes, 0), largest=0)
     starts = op.CumSum(counts, scalar(0, INT64), exclusive=1)

@@ -1,11 +1,19 @@
-"""Other spellings of the torch functions that an exporter or a runtime lacks, so that a definition may use them."""
+"""Other spellings of the torch functions that an exporter or a runtime lacks or gets wrong.
+
+A definition may use them all: they are replaced while an exporter traces it.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+# The default exporter's optimiser drops `+ c` for c within 1e-8 of 0, and `* c` for c within 1e-5 of 1.
+_NEARLY_NEUTRAL = 1e-4
 
 
 def portable(form: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,6 +44,23 @@ def _expm1(input: Tensor) -> Tensor:
     return torch.where(input.abs() < 0.1, series, input.exp() - 1)
 
 
+def _log1p(input: Tensor) -> Tensor:
+    """As accurate near 0, which log(1 + x) is not. The ratio undoes the rounding of the sum."""
+    total = 1 + input
+    return torch.where(total == 1, input, total.log() * torch.where(input < 1, input / (total - 1), 1))
+
+
+def _sigmoid(input: Tensor) -> Tensor:
+    """ONNX Runtime's is right only to about 1e-7, which is all of it below a logit of -16."""
+    odds = (-input.abs()).exp()
+    return torch.where(input < 0, odds, 1) / (1 + odds)
+
+
+def _logsigmoid(input: Tensor) -> Tensor:
+    """The exporters write log(sigmoid(x))."""
+    return input.clamp(max=0) - _log1p((-input.abs()).exp())
+
+
 def _where(condition: Tensor, input: Any, other: Any) -> Tensor:
     """ONNX Runtime does not choose among booleans."""
     if all(getattr(choice, "dtype", None) == torch.bool for choice in (input, other)):
@@ -43,6 +68,33 @@ def _where(condition: Tensor, input: Any, other: Any) -> Tensor:
     return torch.where(condition, input, other)
 
 
-_BY_NAME: dict[str, Callable[..., Any]] = {"sort": _sort, "trunc": _trunc, "expm1": _expm1}
+def _is_nearly(neutral: int, operand: Any) -> bool:
+    return isinstance(operand, float) and 0 < abs(operand - neutral) < _NEARLY_NEUTRAL
+
+
+def _sum(function: Any, sign: int, input: Any, other: Any, **options: Any) -> Any:
+    """x + c as c - (-x), which has the same bits, and which no optimiser can take for x."""
+    if _is_nearly(0, other) and not options:
+        return sign * other - (-input)
+    return function(input, other, **options)
+
+
+def _product(function: Any, input: Any, other: Any, **options: Any) -> Any:
+    """x * c as -x * -c, and x / c likewise."""
+    return function(-input, -other) if _is_nearly(1, other) and not options else function(input, other, **options)
+
+
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "sort": _sort,
+    "trunc": _trunc,
+    "expm1": _expm1,
+    "log1p": _log1p,
+    "sigmoid": _sigmoid,
+    "add": partial(_sum, torch.add, 1),
+    "sub": partial(_sum, torch.sub, -1),
+    "mul": partial(_product, torch.mul),
+    "div": partial(_product, torch.div),
+}
 _SPELLINGS = {getattr(owner, name): spelling for name, spelling in _BY_NAME.items() for owner in (torch, Tensor)}
 _SPELLINGS |= {torch.where: _where, Tensor.where: lambda input, condition, other: _where(condition, input, other)}
+_SPELLINGS |= {functional.logsigmoid: _logsigmoid}

@@ -23,6 +23,11 @@ from mylib.onnx._nodes import (
 _FIRST_ALIGNED_OPSET = 16
 
 
+def _columns(boxes: Value, *indices: int) -> Value:
+    """OpenVINO must know the number of columns when it loads a file. Gather tells it, whatever came before."""
+    return op.Gather(boxes, ints(*indices), axis=1)
+
+
 def roi_align(
     input: Value,
     boxes: Value,
@@ -38,7 +43,7 @@ def roi_align(
     wide = DOUBLE if input.dtype == DOUBLE else FLOAT  # ONNX has one type for both, and boxes must not be narrowed
     pooled = op.RoiAlign(
         cast(input, wide),
-        op.Cast(op.Slice(boxes, ints(1), ints(5), ints(1)), to=wide),
+        op.Cast(_columns(boxes, 1, 2, 3, 4), to=wide),
         op.Cast(column(boxes, 0), to=INT64),
         output_height=height,
         output_width=width,
@@ -52,7 +57,10 @@ def roi_align(
 def roi_pool(input: Value, boxes: Value, output_size: Sequence[int], spatial_scale: float = 1.0) -> Value:
     shape = fixed_pair("output_size", output_size)
     pooled = op.MaxRoiPool(
-        cast(input, FLOAT), cast(boxes, FLOAT), pooled_shape=shape, spatial_scale=float(spatial_scale)
+        cast(input, FLOAT),
+        _columns(cast(boxes, FLOAT), 0, 1, 2, 3, 4),
+        pooled_shape=shape,
+        spatial_scale=float(spatial_scale),
     )
     return cast(pooled, input.dtype)
 

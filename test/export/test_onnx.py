@@ -11,6 +11,7 @@ from support.exporting import Model, assert_runs_alike, export, for_exporters, i
 
 import mylib
 from mylib import ops
+from mylib.onnx._portable import portable
 
 
 def boxes(*shape, side=40):
@@ -190,15 +191,78 @@ def test_a_plain_trace_keeps_the_operator():
     assert "mylib::box_iou" in str(traced.graph)
 
 
-def test_the_documented_differences_of_nms():
-    def suppress(boxes, scores):
-        return ops.nms(boxes, scores, 0.3)
+def every_nms(boxes, scores):
+    classes, table = (boxes[:, 0] < -1).long(), scores.float().clamp(-9, 9)[None, :, None]
+    return [
+        ops.nms(boxes, scores, 0.3),
+        ops.batched_nms(boxes, scores, classes, 0.3),
+        ops.multiclass_nms(boxes[None], table, 0.3, 0.0, 4).indices,
+    ]
 
-    scores = torch.tensor([0.9, 0.8])
-    run = in_onnx_runtime(export(suppress, "tracing", (boxes(2), scores)))
-    at_threshold, inverted = torch.tensor([[[0.0, 0, 10, 1], [0, 0, 3, 1]], [[9, 9, 0, 0], [0, 0, 9, 9]]])
-    assert [suppress(case, scores).tolist() for case in (at_threshold, inverted)] == [[0], [0, 1]]
-    assert [run(case, scores)[0].tolist() for case in (at_threshold, inverted)] == [[0, 1], [0]]
+
+@pytest.mark.parametrize(
+    ("exporter", "runtime"), [("dynamo", in_onnx_runtime), ("tracing", in_onnx_runtime), ("tracing", in_openvino)]
+)
+def test_nms_agrees_on_boxes_that_are_not_proper_and_at_the_threshold(exporter, runtime):
+    scores, square = torch.tensor([0.9, 0.8]), [0.0, 0, 10, 10]
+    run = runtime(export(every_nms, exporter, (boxes(2), scores)))
+    for odd in ([10, 10, 0, 0], [10, 0, 0, 10], [0, 10, 10, 0], [0, 0, math.nan, 10], [0, 0, math.inf, math.inf]):
+        for pair in ([odd, square], [square, odd]):
+            assert [kept.tolist() for kept in run(torch.tensor(pair), scores)] == [[0, 1], [0, 1], [[0, 1, -1, -1]]]
+    at_threshold = torch.tensor([square, [0, 0, 3, 10]])  # in float32, 3 / 10 is more than the float64 0.3
+    assert [kept.tolist() for kept in run(at_threshold, scores)] == [[0], [0], [[0, -1, -1, -1]]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_nms_ranks_any_scores_as_in_eager_mode(dtype):
+    scores = torch.tensor([-math.inf, 0.5, math.inf, 0.5 + 1e-12, math.nan, -3e38, -math.inf, math.nan], dtype=dtype)
+    apart = torch.arange(8.0)[:, None] + torch.tensor([0, 0, 1, 1])
+    run = in_onnx_runtime(export(lambda *inputs: every_nms(*inputs)[:2], "tracing", (apart, scores)))
+    order = [4, 7, 2, *([3, 1] if dtype == torch.float64 else [1, 3]), 5, 0, 6]
+    assert [kept.tolist() for kept in (*run(apart, scores), *every_nms(apart, scores)[:2])] == [order] * 4
+
+
+@for_exporters
+def test_openvino_pools_the_boxes_of_multiclass_nms_in_a_dynamic_batch(exporter):
+    def detect(x, boxes, scores):
+        found = ops.multiclass_nms(boxes, scores, 0.5, 0.1, 4).boxes
+        image = torch.arange(found.shape[0]).to(found.dtype)[:, None, None].expand(-1, 4, 1)
+        rois = torch.cat([image, found], 2).flatten(0, 1)
+        return [
+            ops.roi_align(x, rois, 2, 0.25, 2),
+            ops.roi_pool(x, rois, 2, 0.25),
+            ops.multiscale_roi_align([x, x + 1], rois, 2, [1 / 4, 1 / 8], 2, canonical_scale=32),
+            ops.nms(rois[:, 1:], rois[:, 1] + rois[:, 0], 0.5),
+        ]
+
+    example, other = (
+        (torch.randn(n, 3, 12, 12), boxes(n, 9).abs().cumsum(2) / 4, distinct_scores(n, 9, 2)) for n in (2, 3)
+    )
+    assert_runs_alike(in_openvino(export(detect, exporter, example, other)), detect, other)
+
+
+@for_exporters
+def test_the_mask_loss_of_confident_logits(exporter):
+    logits = torch.tensor([-80.0, -18, -17, -3, 0, 3, 17, 18, 80]).repeat(2)[:, None]
+    targets = torch.tensor([0.0, 1]).repeat_interleave(9)[:, None, None]
+    sample = torch.ones(1, 1, 1), logits, torch.tensor([[0.0, 0, 1, 1]] * 18), targets
+    expected = torch.nn.functional.softplus(logits[:, 0].double() * (1 - 2 * targets.flatten()))
+    (losses,) = in_onnx_runtime(export(ops.assembled_mask_loss, exporter, sample))(*sample)
+    torch.testing.assert_close(losses.double(), expected, rtol=1e-5, atol=0)
+
+
+@for_exporters
+def test_torchs_functions_keep_their_digits_in_a_definition(exporter):
+    def formulas(x):
+        return [
+            *(torch.nn.functional.logsigmoid(x), x.sigmoid(), x.abs().log1p(), x.clamp(max=9).expm1()),
+            *(x + 1e-9, 1e-9 + x, x - 1e-9, 1e-9 - x, x * (1 + 8e-6), (1 - 8e-6) * x, x / (1 + 8e-6)),
+        ]
+
+    sizes = torch.tensor([0, 1e-20, 3e-9, 1e-7, 1e-3, 0.5, 2, 17, 18, 80, 1e20])
+    x = torch.cat([sizes, -sizes])
+    actual = in_onnx_runtime(export(portable(formulas), exporter, (x,)))(x)
+    torch.testing.assert_close(actual, formulas(x), rtol=1e-6, atol=0)
 
 
 def test_the_table_translates_a_program_that_is_already_exported():
