@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mylib._imports import when_imported
+from mylib.ops._argument_errors import fixed_float
 from mylib.ops._jit_trace import size_table
 from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, as_int, box_table, register_vmap_rules, size_pair
 
@@ -142,9 +143,9 @@ class MultiScaleRoIAlign(RoIModule):
         self.featmap_names = featmap_names if isinstance(featmap_names, str) else list(featmap_names)
         self.output_size = tuple(size_pair(output_size))
         self.sampling_ratio = as_int(sampling_ratio)
-        self.canonical_scale = canonical_scale
+        self.canonical_scale = fixed_float(self, "canonical_scale", canonical_scale)
         self.canonical_level = canonical_level
-        self.scales = None if scales is None else [float(scale) for scale in scales]
+        self.scales = None if scales is None else [fixed_float(self, "scales", scale) for scale in scales]
 
     def forward(self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]) -> Tensor:
         """Pools `boxes`, an [L, 4] tensor for each image. `image_shapes` are (height, width) before padding."""

@@ -28,7 +28,7 @@ def batched_nms(
 ) -> Tensor:
     """`nms` within each class: a box suppresses only boxes with the same value in `idxs`.
 
-    If `boxes` has no elements the result is empty, whatever its shape and whatever `scores` and `idxs` are.
+    If `boxes` has no elements the result is empty, whatever its shape and `scores`, `idxs` and `iou_threshold` are.
 
     Args:
         boxes: [N, 4] as (x1, y1, x2, y2), of a floating or integer dtype.
@@ -42,6 +42,7 @@ def batched_nms(
     """
     if _is_known_empty(boxes):
         boxes, scores, idxs = boxes.new_empty(0, 4), boxes.new_empty(0, dtype=torch.float32), boxes.new_empty(0)
+        iou_threshold = 0.0
     return torch.ops.mylib.batched_nms(boxes, scores, idxs, iou_threshold, max_output)
 
 

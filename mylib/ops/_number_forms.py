@@ -2,7 +2,8 @@
 
 The dispatcher turns such a number into a plain one. torch.jit.trace would then store it, even if it is the size of an
 input, and torch.compile, which has no values, would fail. So each public function is wrapped: `_jit_trace` keeps the
-numbers as values of the trace, and `_dynamo` compiles for them as constants.
+numbers as values of the trace, and `_dynamo` compiles for them as constants. The wrapper also raises the
+errors of `_argument_errors`.
 """
 
 import functools
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.jit import is_tracing
 
+from mylib.ops._argument_errors import refuse_gradient, wrong_type
 from mylib.ops._dynamo import as_constant
 from mylib.ops._jit_trace import KeepingNumbers
 
@@ -34,8 +36,14 @@ def _wrapped(function: Function) -> Function:
     parameters = inspect.signature(function, eval_str=True).parameters
     names = tuple(parameters)
     options = tuple(name for name in names if "Tensor" not in str(parameters[name].annotation))
+    owner, placed_options = function.__name__, tuple((names.index(name), name) for name in options)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        for position, name in placed_options:
+            if position < len(args):
+                refuse_gradient(owner, name, args[position])
+            elif name in kwargs:
+                refuse_gradient(owner, name, kwargs[name])
         if is_dynamo_compiling():
             unknown: list[Any] = []
             plain = [_plain(arg, i < len(names) and names[i] in options, unknown) for i, arg in enumerate(args)]
@@ -43,10 +51,15 @@ def _wrapped(function: Function) -> Function:
             if unknown:  # the graph computes them, so it ends here
                 return torch.compiler.disable(function)(*args, **kwargs)
             return function(*plain, **keywords)
-        if is_tracing():
-            with KeepingNumbers():
-                return function(*args, **kwargs)
-        return function(*args, **kwargs)
+        try:
+            if is_tracing():
+                with KeepingNumbers():
+                    return function(*args, **kwargs)
+            return function(*args, **kwargs)
+        except Exception as error:
+            if message := wrong_type(owner, parameters, dict(zip(names, args, strict=False)) | kwargs, error):
+                raise TypeError(message) from None
+            raise
 
     # torch.compile keeps only a few graphs for each code object.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)

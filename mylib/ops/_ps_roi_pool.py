@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from mylib.ops._argument_errors import fixed_float
 from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, box_table, register_vmap_rules, size_pair
 
 __all__ = ["PSRoIPool", "ps_roi_pool"]
@@ -35,7 +36,7 @@ class PSRoIPool(RoIModule):
     def __init__(self, output_size: BroadcastingList2[int], spatial_scale: float = 1.0) -> None:
         super().__init__()
         self.output_size = output_size
-        self.spatial_scale = float(spatial_scale)
+        self.spatial_scale = fixed_float(self, "spatial_scale", spatial_scale)
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
         return ps_roi_pool(input, rois, self.output_size, self.spatial_scale)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from mylib.ops._argument_errors import fixed_float
 from mylib.ops._roi import Boxes, BroadcastingList2, RoIModule, as_int, box_table, register_vmap_rules, size_pair
 
 __all__ = ["RoIAlign", "roi_align"]
@@ -53,7 +54,7 @@ class RoIAlign(RoIModule):
     ) -> None:
         super().__init__()
         self.output_size = output_size
-        self.spatial_scale = float(spatial_scale)
+        self.spatial_scale = fixed_float(self, "spatial_scale", spatial_scale)
         self.sampling_ratio = as_int(sampling_ratio)
         self.aligned = aligned
 

@@ -1,4 +1,4 @@
-"""Options that are numpy numbers or tensors work under torch's tracers as they do in eager mode."""
+"""Options that are numpy numbers or tensors work under torch's tracers too, and other forms are refused."""
 
 import itertools
 import warnings
@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from records import as_tuple, assert_identical
+from records import as_tuple, assert_identical, map_tensors, tensors_in
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 from contract import for_records
@@ -84,3 +84,29 @@ def test_jit_trace_keeps_traced_options_as_values(record, device):
         warnings.simplefilter("error", torch.jit.TracerWarning)
         traced = torch.jit.trace(call, tensors_of(first), check_trace=False)
     assert_identical(traced(*tensors_of(second)), record.function(**second))
+
+
+@with_options
+def test_an_option_that_requires_a_gradient_gets_it_or_is_refused(record, device):
+    samples = [record.arguments(seed, device=device) for seed in range(8)]
+    for name, arguments in {name: each for each in samples for name in each if numbers_in(each[name])}.items():
+        learned = tree_map_only(is_number, lambda x: torch.tensor(float(x), requires_grad=True), arguments[name])
+        try:
+            results = as_tuple(record.function(**arguments | {name: learned}))
+        except (ValueError, TypeError, RuntimeError) as error:
+            assert f"{name} must" in str(error)
+        else:
+            total = sum(result.sum() for result in results if result.is_floating_point())
+            assert all(gradient is not None for gradient in torch.autograd.grad(total, tree_leaves(learned))), name
+
+
+@for_records(lambda record: record.is_public)
+def test_an_array_in_place_of_a_tensor_gets_a_short_error(record):
+    samples = [record.arguments(seed) for seed in range(8)]
+    for name, arguments in {name: each for each in samples for name in each if tensors_in(each, [name])}.items():
+        try:
+            results = record.function(**map_tensors(torch.Tensor.numpy, arguments, [name]))
+        except TypeError as error:
+            assert f"{record.name}: {name} " in str(error) and "numpy.ndarray" in str(error) and len(str(error)) < 160
+        else:  # it may be a list of numbers too
+            assert_identical(results, record.function(**arguments))

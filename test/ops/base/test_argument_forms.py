@@ -4,6 +4,7 @@ import copy
 import io
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -25,6 +26,11 @@ SCORES = torch.tensor([0.9, 0.8, 0.7])
 @pytest.mark.parametrize("shape", [(0,), (0, 4), (0, 5), (1, 0, 4)], ids=str)
 def test_batched_nms_on_a_frame_without_boxes(shape, idxs):
     arguments = torch.empty(shape), torch.empty(0), idxs, 0.5
+    assert_close(ops.batched_nms(*arguments), torchvision.ops.batched_nms(*arguments))
+
+
+def test_batched_nms_reads_no_other_argument_without_boxes():
+    arguments = torch.empty(0, 4), None, None, None
     assert_close(ops.batched_nms(*arguments), torchvision.ops.batched_nms(*arguments))
 
 
@@ -140,3 +146,31 @@ def test_an_option_that_the_graph_computes_breaks_the_graph():
 
     compiled = torch.compile(suppress, backend="eager")
     assert [compiled(scores).tolist() for scores in (SCORES, SCORES / 2)] == [[0, 1, 2], [0, 2]]
+
+
+def test_a_learned_option_is_refused_wherever_it_would_be_differentiated():
+    x, scale = torch.randn(1, 2, 8, 8), torch.nn.Parameter(torch.tensor(0.5))
+
+    def pool(scale):
+        return ops.roi_align(x, [BOXES], 2, scale).sum()
+
+    attempts = [
+        lambda: pool(scale),
+        lambda: torch.compile(pool, backend="eager")(scale),
+        lambda: torch.func.grad(pool)(scale.detach()),
+        lambda: torch.func.jvp(pool, (scale.detach(),), (torch.ones(()),)),
+        *(partial(module, 2, scale) for module in (ops.RoIAlign, ops.RoIAlignRotated, ops.RoIPool, ops.PSRoIPool)),
+        lambda: ops.PSRoIAlign(2, scale, 2),
+        lambda: ops.MultiScaleRoIAlign(["0"], 2, 2, canonical_scale=scale),
+        lambda: ops.MultiScaleRoIAlign(["0"], 2, 2, scales=[scale]),
+    ]
+    for attempt in attempts:
+        with pytest.raises(ValueError, match=r"scales? must be a number, got a tensor that requires a gradient"):
+            attempt()
+    with torch.no_grad():
+        assert pool(scale) == pool(0.5)
+
+
+def test_an_array_of_numbers_as_an_option_is_named():
+    with pytest.raises(TypeError, match=r"^nms: iou_threshold cannot be a numpy.ndarray of shape \[9\] and dtype \w+$"):
+        ops.nms(BOXES, SCORES, np.ones(9))
