@@ -1,7 +1,9 @@
 import pytest
 import torch
 from records import all_records, assert_identical, assert_matches, map_tensors
+from support import PROJECT_ROOT
 from support.memory import peak_bytes
+from support.snippets import python_blocks
 from support.yolo import ultralytics_module
 
 from benchmarks.cases.assign import as_ultralytics_takes, training_batch
@@ -115,3 +117,19 @@ def test_agrees_with_ultralytics(rotated, topk, final_topk, device):
 def test_memory_follows_anchors_plus_boxes(device):
     batch = [tensor.to(device) for tensor in training_batch([500, 1, 1, 1], 640, 80)]
     assert peak_bytes(lambda: ops.task_aligned_assign(*batch), device) < 8e6
+
+
+@pytest.mark.parametrize("objects", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_pages_targets_under_autocast_and_without_objects(objects, dtype):
+    page = python_blocks((PROJECT_ROOT / "docs/ops/task_aligned_assign.md").read_text())
+    setup, _, rest = page.partition("matches, weights =")
+    names = {}
+    exec(setup, names)
+    scores, truth, labels = names["scores"].to(dtype), names["truth"][:, :objects], names["labels"][:, :objects].int()
+    with torch.autocast("cpu"):
+        matches, weights = ops.task_aligned_assign(scores, names["boxes"], names["points"], truth, labels, topk=2)
+        names |= {"scores": scores, "labels": labels, "matches": matches, "weights": weights}
+        exec(rest[rest.index("# The targets") : rest.index("torch.testing")], names)
+    torch.testing.assert_close(names["targets"], torch.stack([torch.zeros_like(weights), weights], 2))
+    assert weights.count_nonzero() == 2 * objects
