@@ -1,6 +1,7 @@
 // Which pixels of a map each pixel of a resized or pasted mask reads. Both axes are alike, and independent.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -12,6 +13,21 @@ namespace mylib {
 constexpr int64_t kMaxRouteSide = int64_t{1} << 24;
 
 constexpr int kMaxTaps = 4;
+
+// Values above this are too large to blend: weights that add up to a little over 1 would make them infinite.
+template <typename T>
+constexpr T kLargestTame = static_cast<T>((sizeof(T) == 4 ? FLT_MAX : DBL_MAX) * (1 - 1.0 / 512));
+template <typename T>
+constexpr T kTamedInfinity = kLargestTame<T> * static_cast<T>(1 + 1.0 / 1024);
+
+// A map's value as it counts towards a mask or a label. Infinity becomes a number beyond all others, because a tap of
+// weight 0 would turn it into NaN, which clears a mask and wins a label.
+template <typename T>
+MYLIB_HOST_DEVICE T tamed(T value) {
+  const T size = std::fabs(value);
+  const T limit = size == static_cast<T>(INFINITY) ? kTamedInfinity<T> : kLargestTame<T>;
+  return size > kLargestTame<T> ? (value < 0 ? -limit : limit) : value;
+}
 
 // Pixels in ascending order, and their weights. One of weight 0 stays, since torch lets a NaN there through.
 template <typename T>

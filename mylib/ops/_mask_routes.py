@@ -89,7 +89,7 @@ def resize_argmax(scores: Tensor, size: Sizes, via: Sizes | None = None, crop: S
     """A semantic map: the best class of each pixel of bilinearly resized scores. Among ties the lowest wins.
 
     Args:
-        scores: `[C, h, w]` or `[B, C, h, w]`.
+        scores: `[C, h, w]` or `[B, C, h, w]`. Minus infinity rules a class out.
         size: The result's `(H, W)`.
         via: A size that the map is resized to first.
         crop: The `(top, left, height, width)` to cut out after that, and before the resize to `size`.
@@ -103,6 +103,17 @@ def resize_argmax(scores: Tensor, size: Sizes, via: Sizes | None = None, crop: S
 def widened(tensor: Tensor) -> Tensor:
     """In the dtype that kernels compute in: float64 stays, and all else becomes float32."""
     return tensor.to(compute_dtype(tensor))
+
+
+def tamed(maps: Tensor) -> Tensor:
+    """Widened, as it counts towards a mask or a label: infinity is a number beyond all others.
+
+    A weight of 0 would otherwise make it NaN, which clears a mask and wins a label.
+    """
+    maps = widened(maps)
+    largest = torch.finfo(maps.dtype).max * (1 - 2**-9)
+    bounded = maps.clamp(-largest, largest)
+    return torch.where(maps.isinf(), bounded * (1 + 2**-10), bounded)
 
 
 def mixed(prototypes: Tensor, coefficients: Tensor) -> Tensor:
@@ -132,8 +143,9 @@ def _routed(maps: Tensor, size: Sizes, via: Sizes | None, crop: Sizes | None) ->
 def _resize_masks(
     logits: Tensor, size: Sizes, threshold: float | None = 0.0, via: Sizes | None = None, crop: Sizes | None = None
 ) -> Tensor:
-    values = _routed(logits[:, None], size, via, crop)[:, 0]
-    return values.to(logits.dtype) if threshold is None else values > threshold
+    if threshold is None:
+        return _routed(logits[:, None], size, via, crop)[:, 0].to(logits.dtype)
+    return _routed(tamed(logits)[:, None], size, via, crop)[:, 0] > threshold
 
 
 @definition("assemble_masks")
@@ -146,10 +158,10 @@ def _assemble_masks(
     via: Sizes | None = None,
     crop: Sizes | None = None,
 ) -> Tensor:
-    values, wanted = _resize_masks(mixed(prototypes, coefficients), size, None, via, crop), inside(boxes, *size)
+    masks, wanted = _resize_masks(mixed(prototypes, coefficients), size, threshold, via, crop), inside(boxes, *size)
     if threshold is not None:
-        return (values > threshold) & wanted
-    return torch.where(wanted, values, 0).to(torch.promote_types(prototypes.dtype, coefficients.dtype))
+        return masks & wanted
+    return torch.where(wanted, masks, 0).to(torch.promote_types(prototypes.dtype, coefficients.dtype))
 
 
 @definition("mask_stability")
@@ -161,7 +173,7 @@ def _mask_stability(
     via: Sizes | None = None,
     crop: Sizes | None = None,
 ) -> Tensor:
-    values = _routed(logits[:, None], size, via, crop)[:, 0]
+    values = _routed(tamed(logits)[:, None], size, via, crop)[:, 0]
     sure, possible = ((values > level).sum((1, 2)).float() for level in (threshold + offset, threshold - offset))
     return torch.where(possible > 0, sure / possible, 0)
 
@@ -170,4 +182,4 @@ def _mask_stability(
 def _resize_argmax(scores: Tensor, size: Sizes, via: Sizes | None = None, crop: Sizes | None = None) -> Tensor:
     if scores.dim() == 3:
         return _resize_argmax(scores[None], size, via, crop)[0]
-    return _routed(scores, size, via, crop).argmax(1)
+    return _routed(tamed(scores), size, via, crop).argmax(1)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mylib.ops._definition import definition
-from mylib.ops._mask_routes import widened
+from mylib.ops._mask_routes import tamed, widened
 from mylib.ops._sizes import Sizes
 
 __all__ = ["paste_masks"]
@@ -61,7 +61,8 @@ def _stretched(maps: Tensor, position: Tensor, reached: Tensor) -> Tensor:
 def _paste_masks(
     masks: Tensor, boxes: Tensor, size: Sizes, threshold: float | None = 0.5, aligned: bool = True
 ) -> Tensor:
-    values, corners = pad(widened(masks), (1, 1, 1, 1)), widened(boxes.detach())[:, :, None]
+    values = pad(widened(masks) if threshold is None else tamed(masks), (1, 1, 1, 1))
+    corners = widened(boxes.detach())[:, :, None]
     growth = corners.new_full((), masks.shape[2] + 2) / corners.new_full((), masks.shape[2])
     for axis in (0, 1):
         pixels = torch.arange(size[axis], device=masks.device).to(torch.promote_types(values.dtype, corners.dtype))

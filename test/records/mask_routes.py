@@ -175,6 +175,7 @@ BAD_SIZES = (
     BadInput("size 0", {"size": [0, 4]}, r"size must be \(height, width\)"),
     BadInput("three sizes", {"size": [4, 4, 4]}, r"size must be \(height, width\)"),
     BadInput("a huge size", {"size": [4, 2**40]}, "each from 1 to 16777216"),
+    BadInput("hours of work", {"size": [2**24, 2**24]}, r"size must give at most 2\^38 pixels"),
 )
 BAD_ROUTES = (
     *BAD_SIZES,

@@ -39,9 +39,9 @@ struct Route {
         window(tables.windows ? tables.windows[result] : Window{{0, tables.height}, {0, tables.width}}) {}
 };
 
-// The loops have fixed lengths so that the taps stay in registers.
+// The loops have fixed lengths so that the taps stay in registers. Values that decide something are tamed.
 template <typename T>
-__device__ T blend(const Maps& maps, int64_t map_offset, const Taps<T>& down, const Taps<T>& across) {
+__device__ T blend(const Maps& maps, int64_t map_offset, const Taps<T>& down, const Taps<T>& across, bool decides) {
   T sum = 0;
 #pragma unroll
   for (int i = 0; i < kMaxTaps; ++i) {
@@ -50,7 +50,8 @@ __device__ T blend(const Maps& maps, int64_t map_offset, const Taps<T>& down, co
 #pragma unroll
     for (int j = 0; j < kMaxTaps; ++j) {
       if (j >= across.count) continue;
-      of_row += across.weight[j] * load<T>(maps, map_offset + offset_of(maps, 0, down.pixel[i], across.pixel[j]));
+      const T value = load<T>(maps, map_offset + offset_of(maps, 0, down.pixel[i], across.pixel[j]));
+      of_row += across.weight[j] * (decides ? tamed(value) : value);
     }
     sum += down.weight[i] * of_row;
   }
@@ -107,9 +108,9 @@ __global__ void paint_rows(RouteTables<T> tables, Maps maps, RouteDecision<T> de
     const Route<T> route(tables, result);
     const Taps<T> down = route.rows[y];
     for (int x : lane_stride(tables.width)) {
-      const bool inside = route.window.holds(y, x);
-      const T value = inside ? blend(maps, result * maps.map_stride, down, route.columns[x]) : 0;
-      if (decision.kind == RouteDecision<T>::kValues) {
+      const bool inside = route.window.holds(y, x), decides = decision.kind != RouteDecision<T>::kValues;
+      const T value = inside ? blend(maps, result * maps.map_stride, down, route.columns[x], decides) : 0;
+      if (!decides) {
         store(output, start + x, value);
       } else {
         const bool set =
@@ -128,7 +129,7 @@ __global__ void count_rows(RouteTables<T> tables, Maps maps, T upper, T lower, i
     const Taps<T> down = route.rows[row % tables.height];
     int32_t above_upper = 0, above_lower = 0;
     for (int x : lane_stride(tables.width)) {
-      const T value = blend(maps, map_offset, down, route.columns[x]);
+      const T value = blend(maps, map_offset, down, route.columns[x], true);
       above_upper += value > upper, above_lower += value > lower;
     }
     above_upper = warp_reduce(above_upper, Sum{}), above_lower = warp_reduce(above_lower, Sum{});
@@ -146,7 +147,7 @@ __global__ void label_pixels(RouteTables<T> tables, Maps maps, int64_t* labels) 
     T best = 0;
     int64_t label = 0;
     for (int64_t c = 0; c < maps.count && best == best; ++c) {
-      const T value = blend(maps, pixel.map * maps.image_stride + c * maps.map_stride, down, across);
+      const T value = blend(maps, pixel.map * maps.image_stride + c * maps.map_stride, down, across, true);
       if (c == 0 || !(value <= best)) best = value, label = c;
     }
     labels[i] = label;

@@ -5,6 +5,9 @@
 namespace mylib::checks {
 namespace {
 
+// About a minute's work for one core.
+constexpr double kMostResizedPixels = int64_t{1} << 38;
+
 // Upper limits on symbolic sizes are left to the kernel: a guard would narrow the range of an exported dimension.
 bool is_known_above(const c10::SymInt& value, int64_t limit) {
   const auto known = value.maybe_as_int();
@@ -31,6 +34,16 @@ void check_maps(const char* op, const char* name, const at::Tensor& maps) {
 void check_size(const char* op, const char* name, c10::SymIntArrayRef size) {
   TORCH_CHECK_VALUE(size.size() == 2 && are_valid_sides(size), op, ": ", name,
                     " must be (height, width), each from 1 to ", kMaxRouteSide, ", got ", size);
+}
+
+// `maps` holds the number of maps that are resized to `size`, as factors.
+void check_cost(const char* op, c10::SymIntArrayRef maps, c10::SymIntArrayRef size) {
+  double pixels = 1;
+  for (const c10::SymIntArrayRef factors : {maps, size}) {
+    for (const c10::SymInt& factor : factors) pixels *= factor.maybe_as_int().value_or(1);
+  }
+  TORCH_CHECK_VALUE(pixels <= kMostResizedPixels, op, ": size must give at most 2^38 pixels over all maps, got ", size,
+                    " for ", maps, " maps");
 }
 
 void check_route(const char* op, const at::Tensor& maps, const RouteArguments& route) {
@@ -72,6 +85,7 @@ void check_logits(const char* op, const at::Tensor& logits, const RouteArguments
   check_rank(op, "logits", logits, 3, "[N, h, w]");
   check_maps(op, "logits", logits);
   check_route(op, logits, route);
+  check_cost(op, {logits.sym_size(0)}, route.size);
 }
 
 }  // namespace
@@ -104,6 +118,7 @@ RouteResult assemble_masks(const at::Tensor& prototypes, const at::Tensor& coeff
   const char* op = "assemble_masks";
   const at::ScalarType dtype = check_product(op, prototypes, coefficients, boxes);
   check_route(op, prototypes, route);
+  check_cost(op, {coefficients.sym_size(0)}, route.size);
   return {op, {coefficients.sym_size(0), route.size[0], route.size[1]}, threshold ? at::kBool : dtype, boxes.device()};
 }
 
@@ -120,6 +135,7 @@ RouteResult resize_argmax(const at::Tensor& scores, const RouteArguments& route)
   TORCH_CHECK_VALUE(are_valid_sides({scores.sym_size(-3)}), op, ": scores must have from 1 to ", kMaxRouteSide,
                     " classes, got shape ", scores.sym_sizes());
   check_route(op, scores, route);
+  check_cost(op, scores.sym_sizes().slice(0, scores.dim() - 2), route.size);
   c10::SymDimVector shape{route.size[0], route.size[1]};
   if (scores.dim() == 4) shape.insert(shape.begin(), scores.sym_size(0));
   return {op, shape, at::kLong, scores.device()};
@@ -132,6 +148,7 @@ RouteResult paste_masks(const at::Tensor& masks, const at::Tensor& boxes, c10::S
   check_maps(op, "masks", masks);
   check_boxes(op, boxes, masks.sym_size(0), "masks", masks);
   check_size(op, "size", size);
+  check_cost(op, {masks.sym_size(0)}, size);
   return {op, {masks.sym_size(0), size[0], size[1]}, threshold ? at::kBool : masks.scalar_type(), masks.device()};
 }
 

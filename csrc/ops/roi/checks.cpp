@@ -11,6 +11,9 @@ namespace {
 
 using namespace mylib::checks;
 
+// Rotated samples share no row or column, so each one costs time.
+constexpr double kMostRotatedSamples = int64_t{1} << 32;
+
 const char* maps_name(const Call& call) {
   return call.op == Operator::kMultiscaleRoiAlign ? "features" : "input";
 }
@@ -60,6 +63,11 @@ void check_output_size(const Call& call, c10::SymIntArrayRef size) {
     MYLIB_CHECK_SIZES(side.sym_ge(least) & c10::SymBool(side.maybe_as_int().value_or(1) <= kMaxOutputSide), op,
                       ": output_size must be from ", least, " to ", kMaxOutputSide, ", got ", size);
   }
+  if (call.op != Operator::kRoiAlignRotated || call.sampling_ratio <= 0) return;
+  const double bins = size[0].maybe_as_int().value_or(1) * size[1].maybe_as_int().value_or(1);
+  TORCH_CHECK_VALUE(bins * call.sampling_ratio * call.sampling_ratio <= kMostRotatedSamples, op,
+                    ": sampling_ratio must give a box at most 2^32 samples, got ", call.sampling_ratio,
+                    " for output_size ", size);
 }
 
 c10::SymDimVector output_shape(const Call& call, c10::SymIntArrayRef map_sizes, const at::Tensor& boxes,

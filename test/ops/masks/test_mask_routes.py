@@ -1,16 +1,21 @@
 import io
 import math
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from records import FLOAT_DTYPES
 from records._route_reach import reach_in_doubt
 from support import torchscript
 from support.memory import peak_bytes
 from torch.nn.functional import interpolate
 
+from mylib import ops
 from mylib.ops import assemble_masks, mask_stability, paste_masks, resize_argmax, resize_masks
+from mylib.ops._definition import definition_of
+from mylib.ops._mask_routes import tamed
 
 sides = st.tuples(st.integers(1, 40), st.integers(1, 150))
 
@@ -69,7 +74,7 @@ def test_specks_in_a_background_are_all_found(route, threshold, dtype):
     source, way = route
     backgrounds = torch.tensor([-30, -math.inf, math.nan, threshold, threshold - 1e-3], dtype=torch.float64)
     logits = torch.where(torch.rand(5, *source) < 2 / math.prod(source), 500, backgrounds[:, None, None]).to(dtype)
-    values = resize_masks(logits.float() if dtype == torch.float16 else logits, threshold=None, **way)
+    values = resize_masks(tamed(logits), threshold=None, **way)
     assert torch.equal(resize_masks(logits, threshold=threshold, **way), values > threshold)
     for offset in (1, -1):
         ratio = (values > threshold + offset).sum((1, 2)) / (values > threshold - offset).sum((1, 2))
@@ -129,6 +134,41 @@ def test_the_lowest_of_tied_classes_wins(device):
     scores = torch.randn(1, 5, 7, device=device).repeat(4, 1, 1)
     scores[0] -= 1
     assert (resize_argmax(scores, (20, 50)) == 1).all()
+
+
+for_kernel_and_definition = pytest.mark.parametrize(
+    "named", [partial(getattr, ops), definition_of], ids=["kernel", "definition"]
+)
+
+
+@for_kernel_and_definition
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("way", [{"size": (16, 16)}, {"size": (12, 100), "via": (8, 8)}, {"size": (4, 7)}], ids=str)
+def test_a_banned_class_never_wins(named, dtype, way, device):
+    argmax, scores = named("resize_argmax"), torch.randn(5, 4, 4, device=device).to(dtype)
+    allowed = torch.tensor([1, 2, 4], device=device)
+    scores[[0, 3]] = -math.inf
+    assert torch.equal(argmax(scores, **way), allowed[argmax(scores[allowed], **way)])
+    scores[allowed] = torch.finfo(dtype).min
+    assert torch.isin(argmax(scores, **way), allowed).all()
+
+
+@for_kernel_and_definition
+def test_infinite_logits_decide_as_large_ones_do(named, device):
+    signs = torch.randint(2, (3, 5, 21), device=device) * 2.0 - 1
+    infinite, size = signs * math.inf, (20, 84)
+    expected = interpolate(signs[None], size, mode="bilinear")[0]  # in 64ths, so it is exact
+    clear_cut = expected != 0
+    assert torch.equal(named("resize_masks")(infinite, size)[clear_cut], (expected > 0)[clear_cut])
+    best = expected.gather(0, named("resize_argmax")(infinite, size)[None])[0]
+    assert torch.equal(best, expected.amax(0))
+
+    certain, box = infinite[:1].abs(), torch.tensor([[0.0, 0, 84, 20]], device=device)
+    assert named("mask_stability")(certain.where(signs[:1] > 0, 0), (10, 42)).item() == pytest.approx(
+        (interpolate(signs[None, :1].clamp(min=0), (10, 42), mode="bilinear") > 0).float().mean().item()
+    )
+    assert named("assemble_masks")(certain, torch.ones(1, 1, device=device), box, size).all()
+    assert named("paste_masks")(certain[:, :, :5], box[:, [0, 0, 3, 3]] / 4, (5, 5)).all()
 
 
 def test_nan_reaches_the_pixels_that_it_does_in_torch():

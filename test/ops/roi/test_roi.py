@@ -280,3 +280,9 @@ def test_a_vast_rotated_box_counts_every_sample_on_the_map(angle, device):
 def test_modules_print_as_torchvision_does(name):
     arguments = (7, 0.25, 2) if "Align" in name else (7, 0.25)
     assert repr(getattr(ops, name)(*arguments)) == repr(getattr(torchvision.ops, name)(*arguments))
+
+
+def test_hours_of_rotated_samples_are_refused():
+    box = torch.tensor([[0.0, 2, 2, 4, 4, 30]])
+    with pytest.raises(ValueError, match=r"sampling_ratio must give a box at most 2\^32 samples, got 1024"):
+        ops.roi_align_rotated(torch.ones(1, 1, 4, 4), box, 4096, sampling_ratio=1024)

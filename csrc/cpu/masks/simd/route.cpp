@@ -188,7 +188,8 @@ class Painter {
         taps_(problem),
         slot_size_((vectors_for<T>(problem.width) * L + kChunk)),
         slots_(zeroed_scratch<T>((kMaxTaps + 1) * slot_size_)),
-        source_(zeroed_scratch<T>(problem.maps.width + 2 + kRowSlack<T>)) {}
+        source_(zeroed_scratch<T>(problem.maps.width + 2 + kRowSlack<T>)),
+        tamed_(zeroed_scratch<T>(problem.maps.width + 2 + kRowSlack<T>)) {}
 
   void paint(int64_t task) {
     const Band band = problem_.bands[task];
@@ -250,7 +251,9 @@ class Painter {
       const Taps<T> taps = taps_.row(y).padded(2);
       const T* rows[kMaxTaps];
       recent_.fetch(taps, rows, [&](int32_t source_y, T* target) {
-        blocks_.widen(source_row(result, source_y, source), first, end, target, L);
+        const T* row = source_row(result, source_y, source);
+        if (output_.kind != Output::kValues) row = tamed_row(row, source.end - source.first, tamed_.data());
+        blocks_.widen(row, first, end, target, L);
       });
       with_tap_count(taps.count, [&](auto count) {
         Blend<T, count()> blend;
@@ -303,7 +306,7 @@ class Painter {
   ResultTaps<T> taps_;
   ColumnBlocks<T> blocks_;
   const int64_t slot_size_;
-  const Scratch<T> slots_, source_;
+  const Scratch<T> slots_, source_, tamed_;
   RecentRows<T> recent_{slots_.data(), slot_size_};
   PixelSpan held_columns_{};  // of the recent rows
 };

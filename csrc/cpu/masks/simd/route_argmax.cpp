@@ -3,8 +3,8 @@
 // A band is cut into strips, so narrow that a few widened rows of every class fit the second-level cache. Result rows
 // that blend the same rows of the map form a group. Every value in a group lies between the least and the greatest of
 // its taps, so in each block of columns a class can win only if its greatest tap reaches the best of all the least
-// ones. Only those classes are blended and compared. That reasoning needs finite values: a block with any other tries
-// all.
+// ones. Only those classes are blended and compared. Infinities are tamed as rows are read. A NaN breaks that
+// reasoning, so a block with one tries all classes.
 #include <limits>
 
 #include "cpu/masks/simd/route.h"
@@ -31,7 +31,7 @@ class Contest {
       bar = at::vec::clamp_min(bar, least);
       total = total + sum;
     }
-    finite_ = (total - total).zero_mask() == (1 << L) - 1;
+    finite_ = !any_lane<T>(total.isnan());
     int32_t count = 0;
     for (int32_t c = 0; c < classes; ++c) {
       Vec<T> greatest = tap(0, c);
@@ -116,7 +116,8 @@ void RouteArgmaxKernels<kSet, T>::forward(const RouteProblem<T>& problem, int64_
         for (int64_t c = 0; c < maps.count; ++c) {
           const int64_t offset = band.index * maps.image_stride + maps.offset(c, y, source.first);
           prefetch_row(maps, offset + kClassesAhead * maps.map_stride, count);
-          blocks.widen(read_row(maps, offset, count, buffer.data()), first, end, target + c * L, block_size);
+          const T* row = tamed_row(read_row(maps, offset, count, buffer.data()), count, buffer.data());
+          blocks.widen(row, first, end, target + c * L, block_size);
         }
       };
 

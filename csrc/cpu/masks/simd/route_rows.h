@@ -64,6 +64,22 @@ C10_ALWAYS_INLINE bool any_lane(const Vec<T>& mask) {
   return (mask & Vec<T>(1)).zero_mask() != (1 << kLanes<T>)-1;
 }
 
+template <typename T>
+C10_NOINLINE void tame_row(const T* row, int64_t count, T* target) {
+#pragma omp simd
+  for (int64_t x = 0; x < count; ++x) target[x] = tamed(row[x]);
+}
+
+// `row` with its values `tamed`: itself if that changes none, or else `buffer`, in which it may lie already.
+template <typename T>
+C10_ALWAYS_INLINE const T* tamed_row(const T* row, int64_t count, T* buffer) {
+  Vec<T> largest(0);
+  for (int64_t x = 0; x < count; x += kLanes<T>) largest = greater(largest, Vec<T>::loadu(row + x).abs());
+  if (C10_LIKELY(!any_lane<T>(largest > Vec<T>(kLargestTame<T>)))) return row;
+  tame_row(row, count, buffer);
+  return buffer;
+}
+
 // Calls `body(count)` with a count of taps, from 2 to 4, as a constant.
 template <typename Body>
 C10_ALWAYS_INLINE void with_tap_count(int count, Body&& body) {
