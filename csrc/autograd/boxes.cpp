@@ -10,6 +10,8 @@ TORCH_LIBRARY_IMPL(mylib, Autograd, m) {
   }
   m.impl("sigmoid_focal_loss", gradients_for({"inputs", "targets"}));
   m.impl("_sigmoid_focal_loss_backward", not_differentiable());
+  m.impl("_broadcast_focal_loss", gradients_for({"inputs", "targets", "alpha", "gamma"}));
+  m.impl("_broadcast_focal_loss_backward", not_differentiable());
   m.impl("box_iou_rotated", no_gradient());
 }
 

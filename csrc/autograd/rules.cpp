@@ -118,7 +118,8 @@ Tensors gradients(const Tensors& grads, const Saved& saved, const std::vector<bo
   if (std::none_of(needed.begin(), needed.end(), [](bool flag) { return flag; })) return all;
   const at::Tensor& grad = grads[0];
   Call call = Call::restore(saved);
-  const auto backward = find("mylib::_" + short_name(call.op) + "_backward");
+  const std::string name = short_name(call.op);
+  const auto backward = find((name[0] == '_' ? "mylib::" : "mylib::_") + name + "_backward");
   const bool is_plain = !at::GradMode::is_enabled() && !tangent_of(grad).defined() && !grad.key_set().has_any(kBatched);
   const Tensors found = is_plain && backward && has_kernel(*backward, grad.device())
                             ? gradients_by_kernel(*backward, std::move(call), grad, needed)

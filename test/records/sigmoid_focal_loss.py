@@ -19,6 +19,17 @@ def sample(draw: Draw) -> dict:
     }
 
 
+def sample_with_tensors(draw: Draw) -> dict:
+    arguments = sample(draw)
+    sizes = arguments["inputs"].shape
+
+    def shape():
+        return draw.choice((), sizes[-1:], sizes[-1:], (sizes[0], *[1] * (len(sizes) - 1)), (*sizes[1:-1], 1), sizes)
+
+    alpha, gamma = draw.uniform(0.05, 0.95, *shape()), draw.uniform(0.2, 3, *shape())
+    return arguments | {"alpha": alpha, "gamma": draw.choice(gamma, gamma, torch.tensor(2.0, dtype=torch.float64))}
+
+
 def result_dtypes(arguments):
     dtype = arguments["inputs"].dtype
     return (dtype if arguments["reduction"] == "none" else torch.promote_types(dtype, torch.float32),)
@@ -46,5 +57,27 @@ RECORDS = [
             BAD_REDUCTION,
         ),
         torchvision=torchvision.ops.sigmoid_focal_loss,
-    )
+    ),
+    Record(
+        name="_broadcast_focal_loss",
+        schemas=(
+            "mylib::_broadcast_focal_loss(Tensor inputs, Tensor targets, Tensor alpha, Tensor gamma, str reduction) "
+            "-> Tensor",
+            "mylib::_broadcast_focal_loss_backward(Tensor grad, Tensor inputs, Tensor targets, Tensor alpha, "
+            "Tensor gamma, str reduction, bool[4] needed) -> Tensor[]",
+        ),
+        sample=sample_with_tensors,
+        reference=definition_of("_broadcast_focal_loss"),
+        data=("inputs", "targets", "alpha", "gamma"),
+        differentiable=("inputs", "targets", "alpha", "gamma"),
+        result_dtypes=result_dtypes,
+        bad_inputs=(
+            BadInput("too many alphas", {"alpha": torch.zeros(999)}, "alpha must broadcast to the shape of inputs"),
+            BadInput("a further dimension", {"gamma": torch.ones(1, 1, 1, 1)}, "gamma must broadcast"),
+            BadInput("bool gamma", {"gamma": torch.tensor(True)}, "gamma must be .* got Bool"),
+            BadInput("alpha above 1", {"alpha": torch.tensor([1.5])}, "alpha must be from 0 to 1", needs_values=True),
+            BadInput("NaN gamma", {"gamma": torch.tensor([torch.nan])}, "gamma must be finite", needs_values=True),
+            BAD_REDUCTION,
+        ),
+    ),
 ]

@@ -5,6 +5,8 @@ import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
+from support import torchscript
+from support.exporting import export, for_exporters, in_onnx_runtime
 
 from mylib import ops
 from mylib.ops._definition import definition_of
@@ -92,3 +94,73 @@ def test_without_alpha_even_a_huge_target_weighs_one(device):
     logits, targets = torch.tensor([0.5], device=device), torch.tensor([-(2.0**24)], device=device)
     expected = torch.nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
     torch.testing.assert_close(ops.sigmoid_focal_loss(logits, targets, alpha=-1, gamma=0), expected)
+
+
+def textbook_loss(logits, targets, alpha, gamma):
+    right = logits.sigmoid() * targets + (-logits).sigmoid() * (1 - targets)
+    entropy = torch.nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    return (alpha * targets + (1 - alpha) * (1 - targets)) * (1 - right) ** gamma * entropy
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (0, 2, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(), (7,), (300, 1), (3, 1, 1), (3, 1, 7), (3, 300, 7)], ids=str)
+def test_options_may_be_tensors_that_broadcast_and_learn(shape, order, device):
+    def laid_out(tensor):
+        return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(3)])
+
+    given = laid_out(torch.randn(3, 300, 7)), laid_out(torch.rand(3, 300, 7)), torch.rand(shape), 1 + torch.rand(shape)
+    results = []
+    for loss, place, dtype in [(ops.sigmoid_focal_loss, device, torch.float32), (textbook_loss, "cpu", torch.float64)]:
+        leaves = [tensor.to(place, dtype).detach().requires_grad_() for tensor in given]
+        values = loss(*leaves)
+        results.append([values, *torch.autograd.grad(values.square().sum(), leaves)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4, check_dtype=False, check_device=False)
+
+
+@pytest.mark.parametrize("prepare", ["eager", "script", "fx", "compile"])
+@pytest.mark.parametrize("name", ["alpha", "gamma"])
+def test_one_option_may_be_a_parameter_beside_a_number(name, prepare):
+    loss = {
+        "eager": lambda function: function,
+        "script": torchscript.script,
+        "fx": lambda _: torch.fx.symbolic_trace(
+            lambda inputs, targets, alpha, gamma: ops.sigmoid_focal_loss(inputs, targets, alpha, gamma)
+        ),
+        "compile": lambda function: torch.compile(function, fullgraph=True, backend="aot_eager"),
+    }[prepare](ops.sigmoid_focal_loss)
+    logits, targets, learnt = torch.randn(9, 4), torch.rand(9, 4).round(), torch.nn.Parameter(torch.tensor(0.75))
+    options = {"alpha": 0.25, "gamma": 2} | {name: learnt}
+    actual, expected = (call(logits, targets, **options).sum() for call in (loss, torchvision.ops.sigmoid_focal_loss))
+    torch.testing.assert_close(*([total, *torch.autograd.grad(total, learnt)] for total in (actual, expected)))
+
+
+def test_an_alpha_of_minus_one_in_a_tensor_weighs_both_classes_alike(device):
+    logits, targets = torch.randn(20, 2, device=device), torch.rand(20, 2, device=device).round()
+    alpha = torch.tensor([-1, 0.25], device=device, requires_grad=True)
+    values = ops.sigmoid_focal_loss(logits, targets, alpha)
+    torch.testing.assert_close(values[:, 0], torchvision.ops.sigmoid_focal_loss(logits, targets, -1)[:, 0])
+    assert (torch.autograd.grad(values.sum(), alpha)[0] == 0).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("alpha", [0.25, -1])
+def test_losses_have_torchvisions_strides(alpha, device):
+    plain = torch.rand(4, 5, 6, device=device)
+    layouts = [plain, plain.mT.contiguous().mT, torch.rand(6, 4, 10, device=device).permute(1, 2, 0)[:, ::2]]
+    for logits in layouts:
+        for targets in layouts:
+            actual = ops.sigmoid_focal_loss(logits, targets, alpha)
+            torch.testing.assert_close(
+                actual, torchvision.ops.sigmoid_focal_loss(logits, targets, alpha), check_stride=True
+            )
+
+
+@for_exporters
+@pytest.mark.parametrize(("alpha", "gamma"), [(0.25, 2.0), (1e-9, 0.0)])
+def test_onnx_keeps_the_digits_of_confident_logits(exporter, alpha, gamma):
+    def loss(logits, targets):
+        return ops.sigmoid_focal_loss(logits, targets, alpha, gamma)
+
+    sizes = torch.tensor([0.5, 9, 17, 18, 25, 200, 1e30, math.inf])
+    arguments = torch.cat([sizes, -sizes]).repeat(2), torch.arange(2.0).repeat_interleave(16)
+    (actual,) = in_onnx_runtime(export(loss, exporter, arguments))(*arguments)
+    torch.testing.assert_close(actual, loss(*arguments), rtol=1e-5, atol=1e-36)

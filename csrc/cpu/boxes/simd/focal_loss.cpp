@@ -2,7 +2,8 @@
 //
 // Whole vectors of the computed type are read and written in place. Half types and the last, partial block go through
 // buffers that fit the first-level cache, so one loop serves every dtype. Nearly all of a detector's logits
-// are easy negatives, and a vector of those takes a short cut.
+// are easy negatives, and a vector of those takes a short cut. Options that differ between elements are spread
+// into buffers too, and have a plain loop of their own.
 #include "cpu/boxes/simd/focal_loss.h"
 
 #include <c10/util/ArrayRef.h>
@@ -107,6 +108,36 @@ auto loop_for(FocalPart part, bool square) {
   return square ? compute<FocalPart::kLogitGradient, true, T> : compute<FocalPart::kLogitGradient, false, T>;
 }
 
+// Writes the values of the `count` elements from `begin` on, followed by zeros up to a whole vector.
+template <typename T>
+void spread(const FocalOptionList& list, int64_t begin, int64_t count, T* buffer) {
+  const int64_t run = list.count == 1 ? begin + count : list.run;
+  for (int64_t done = 0, position = begin / run % list.count; done < count; position %= list.count) {
+    const int64_t length = lesser(count - done, run == 1 ? list.count - position : run - (begin + done) % run);
+    if (run == 1) {
+      std::copy_n(list.values + position, length, buffer + done);
+    } else {
+      std::fill_n(buffer + done, length, static_cast<T>(list.values[position]));
+    }
+    done += length, position += run == 1 ? length : 1;
+  }
+  std::fill(buffer + count, buffer + round_up(count, kLaneCount<T>), T(0));
+}
+
+template <bool kSquare, typename T>
+MYLIB_FLATTEN void compute_by_lists(const FocalProblem& problem, FocalPart part, const T* logits, const T* targets,
+                                    int64_t begin, int64_t count, T* output) {
+  using V = Lanes<T>;
+  alignas(64) T alphas[kBlock], gammas[kBlock];
+  spread(problem.alpha, begin, count, alphas);
+  spread(problem.gamma, begin, count, gammas);
+  for (int64_t i = 0; i < count; i += kLaneCount<T>) {
+    const FocalLoss<V, kSquare, V> loss(load_lanes(logits + i), load_lanes(targets + i),
+                                        focal_options(load_lanes(alphas + i), load_lanes(gammas + i)));
+    store_lanes(output + i, V(static_cast<T>(problem.scale)) * loss.part(part));
+  }
+}
+
 template <typename T>
 double sum_of_block(T* values, int64_t count) {
   constexpr int64_t kQuarter = kBlock / 4;
@@ -130,8 +161,14 @@ double FocalKernels<isa, T>::run(const FocalProblem& problem, FocalPart part, in
   for (int64_t at = begin; at < end; at += kBlock) {
     const int64_t count = lesser(kBlock, end - at);
     T* output = is_direct<T>(problem.output, count) ? static_cast<T*>(problem.output.data) + at : results;
-    loop(problem.options, read(problem.logits, at, count, first), read(problem.targets, at, count, second),
-         static_cast<T>(problem.scale), count, output);
+    const T *logits = read(problem.logits, at, count, first), *targets = read(problem.targets, at, count, second);
+    if (problem.is_uniform() && !is_of_option(part)) {
+      loop(problem.options, logits, targets, static_cast<T>(problem.scale), count, output);
+    } else if (problem.gamma.count == 1 && *problem.gamma.values == 2) {
+      compute_by_lists<true>(problem, part, logits, targets, at, count, output);
+    } else {
+      compute_by_lists<false>(problem, part, logits, targets, at, count, output);
+    }
     if (problem.upstream.data) {
       const T* upstream = read(problem.upstream, at, count, first);
       for (int64_t i = 0; i < count; ++i) output[i] *= upstream[i];

@@ -21,9 +21,11 @@ struct FocalProblem {
   FocalArray output;    // absent where only the sum of the losses is wanted
   FocalArray upstream;  // absent where it is `scale` everywhere
   double scale = 1;
-};
+  FocalOptionList alpha, gamma;  // where they came as tensors
 
-enum class FocalPart { kLoss, kLogitGradient, kTargetGradient };
+  // Whether `options` holds for every element.
+  bool is_uniform() const { return alpha.count == 1 && gamma.count == 1; }
+};
 
 template <Isa, typename T>
 struct FocalKernels {
