@@ -16,4 +16,7 @@ class PoolBestBoxes(nn.Module):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path")
-    torch.jit.script(PoolBestBoxes()).save(parser.parse_args().path)
+    path = parser.parse_args().path
+    if not hasattr(torch.jit, "script"):
+        parser.error(f"torch {torch.__version__} has no TorchScript; docs/export.md shows torch.export and AOTInductor")
+    torch.jit.script(PoolBestBoxes()).save(path)  # noqa: TID251

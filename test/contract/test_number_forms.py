@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from records import as_tuple, assert_identical, map_tensors, tensors_in
+from support import torchscript
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 from contract import for_records
@@ -82,7 +83,7 @@ def test_jit_trace_keeps_traced_options_as_values(record, device):
 
     with warnings.catch_warnings():
         warnings.simplefilter("error", torch.jit.TracerWarning)
-        traced = torch.jit.trace(call, tensors_of(first), check_trace=False)
+        traced = torchscript.trace(call, tensors_of(first), check_trace=False)
     assert_identical(traced(*tensors_of(second)), record.function(**second))
 
 

@@ -151,7 +151,7 @@ def test_function_scripts(record, device):
 def test_module_scripts_and_saves(record, device):
     module, inputs = record.module(record.arguments(device=device))
     saved = io.BytesIO(torchscript.script(module.to(device)).save_to_buffer())
-    assert_identical(torch.jit.load(saved)(*inputs), module(*inputs))
+    assert_identical(torchscript.load(saved)(*inputs), module(*inputs))
 
 
 @for_records(lambda record: record.is_public)

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from records import as_tuple
+from support import torchscript
 from support.exporting import Model, assert_runs_alike, export, for_exporters, in_onnx_runtime, in_openvino, onnx
 
 import mylib
@@ -179,7 +180,7 @@ def test_multiclass_nms_may_keep_nothing(exporter):
 
 def test_a_script_exports_its_nodes_and_names_the_rest():
     sample = boxes(9), torch.rand(9)
-    nms, fast_nms = map(torch.jit.script, (ops.nms, ops.fast_nms))
+    nms, fast_nms = map(torchscript.script, (ops.nms, ops.fast_nms))
     run = in_onnx_runtime(export(lambda *inputs: nms(*inputs, 0.3), "tracing", sample))
     assert_runs_alike(run, lambda *inputs: ops.nms(*inputs, 0.3), sample)
     with pytest.raises(NotImplementedError, match="fast_nms has no ONNX form in TorchScript"):
@@ -187,7 +188,7 @@ def test_a_script_exports_its_nodes_and_names_the_rest():
 
 
 def test_a_plain_trace_keeps_the_operator():
-    traced = torch.jit.trace(lambda boxes: torch.ops.mylib.box_iou(boxes, boxes), boxes(3))
+    traced = torchscript.trace(lambda boxes: torch.ops.mylib.box_iou(boxes, boxes), boxes(3))
     assert "mylib::box_iou" in str(traced.graph)
 
 

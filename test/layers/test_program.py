@@ -10,6 +10,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from support import torchscript
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -269,7 +270,7 @@ def regression():
 COPIES = {
     "itself": lambda module: module,
     "pickled": lambda module: pickle.loads(pickle.dumps(module)),
-    "scripted": torch.jit.script,
+    "scripted": torchscript.script,
     "compiled": lambda module: torch.compile(module, backend="eager"),
 }
 

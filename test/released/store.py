@@ -162,7 +162,7 @@ def without_source_locations(archive: Path) -> None:
 
 
 def store_scripted(module: nn.Module, path: Path) -> None:
-    torch.jit.script(module).save(path)
+    torch.jit.script(module).save(path)  # noqa: TID251  (releases are stored with a torch that has it)
     without_source_locations(path)
 
 

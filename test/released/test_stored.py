@@ -39,13 +39,12 @@ def test_pickled_modules(path):
     assert_gives_the_stored_result(torch.load(path, weights_only=False), path)
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="this torch has no TorchScript")
 @for_files("*.scripted.pt")
 def test_scripted_modules(path, tmp_path):
     assert _upgrade.main([str(path), str(tmp_path / "upgraded.pt")]) == 0
-    assert_gives_the_stored_result(torch.jit.load(tmp_path / "upgraded.pt"), path)
+    assert_gives_the_stored_result(torchscript.load(tmp_path / "upgraded.pt"), path)
     if path.parts[-2:] != ("format_2", "MultiScaleRoIAlign.scripted.pt"):  # the one file that needs the upgrade
-        assert_gives_the_stored_result(torch.jit.load(path), path)
+        assert_gives_the_stored_result(torchscript.load(path), path)
 
 
 def test_the_upgrade_overwrites_nothing_and_names_a_wrong_file(tmp_path, capsys):
@@ -65,13 +64,13 @@ def test_the_upgrade_overwrites_nothing_and_names_a_wrong_file(tmp_path, capsys)
 def test_what_this_release_scripts_loads_again(name):
     module, inputs = store.modules()[name]
     saved = io.BytesIO(torchscript.script(module).save_to_buffer())
-    torch.testing.assert_close(torch.jit.load(saved)(*inputs), module(*inputs))
+    torch.testing.assert_close(torchscript.load(saved)(*inputs), module(*inputs))
 
 
 @pytest.mark.parametrize("name", [name for name, record in all_records().items() if record.is_public])
 def test_every_scripted_function_loads_again(name):
     saved = io.BytesIO(torchscript.script(getattr(ops, name)).save_to_buffer())
-    assert torch.jit.load(saved).forward.schema.returns
+    assert torchscript.load(saved).forward.schema.returns
 
 
 def declared_module():

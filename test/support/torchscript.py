@@ -4,16 +4,13 @@ import pytest
 import torch
 
 
-def _require_torchscript():
-    if not hasattr(torch.jit, "script"):
-        pytest.skip("this torch has no TorchScript")
+def _or_skip(name):
+    def call(*args, **kwargs):
+        if not hasattr(torch.jit, name):
+            pytest.skip(f"this torch has no torch.jit.{name}")
+        return getattr(torch.jit, name)(*args, **kwargs)
+
+    return call
 
 
-def script(function):
-    _require_torchscript()
-    return torch.jit.script(function)
-
-
-def trace(function, inputs):
-    _require_torchscript()
-    return torch.jit.trace(function, inputs)
+script, trace, load = map(_or_skip, ("script", "trace", "load"))

@@ -116,8 +116,8 @@ USES_OF_A_SIZE = {
 @pytest.mark.parametrize("use", USES_OF_A_SIZE)
 def test_a_size_under_jit_trace_stays_a_value(use):
     function, x = USES_OF_A_SIZE[use], torch.randn(1, 3, 6, 4)
-    saved = io.BytesIO(torch.jit.trace(function, torch.randn(1, 3, 4, 6)).save_to_buffer())
-    assert_close(torch.jit.load(saved)(x), function(x))
+    saved = io.BytesIO(torchscript.trace(function, torch.randn(1, 3, 4, 6)).save_to_buffer())
+    assert_close(torchscript.load(saved)(x), function(x))
 
 
 class Suppress(torch.nn.Module):

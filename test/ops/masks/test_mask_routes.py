@@ -230,7 +230,7 @@ def by_export(module, inputs):
 
 def by_trace_and_save(module, inputs):
     saved = io.BytesIO(torchscript.trace(module, inputs).save_to_buffer())
-    return torch.jit.load(saved)
+    return torchscript.load(saved)
 
 
 @pytest.mark.parametrize("capture", [by_compile, by_export, by_trace_and_save])
