@@ -6,6 +6,7 @@ place and raises when it is used, so only the feature that needs the name is los
 
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
@@ -41,6 +42,7 @@ _PLACES = {
     "is_batched_tensor": "torch:_C._functorch.is_batchedtensor",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "is_legacy_batched_tensor": "torch:_C._functorch.is_legacy_batchedtensor",
+    "saved_tensor_hooks": "torch:_C._autograd._top_saved_tensors_default_hooks",
     "unsafe_view": "torch:ops.aten._unsafe_view.default",
     # Tracing on fake tensors
     "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
@@ -138,6 +140,17 @@ def version_of(tensor: Tensor) -> int:
 
 def is_forward_mode_on() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def checkpoint_of(pack_hook: Any) -> tuple[Any, bool]:
+    """The record of the `torch.utils.checkpoint` that has this hook, or None, and whether it is being recomputed."""
+    hook = inspect.unwrap(pack_hook)
+    if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
+        return None, False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents if "frame" in cells else None, False
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

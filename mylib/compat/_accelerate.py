@@ -3,10 +3,8 @@
 import fnmatch
 import importlib
 import sys
-import threading
 from collections.abc import Iterable
 from types import ModuleType
-from typing import NamedTuple
 
 from torch import nn
 
@@ -15,18 +13,16 @@ from mylib._library import build_info
 from mylib.compat import clients, extensions
 from mylib.compat._log import Log
 from mylib.compat._routing import ROUTER
+from mylib.compat.patching import _ledger
+from mylib.compat.patching._choice import checked_names, is_chosen
 from mylib.compat.patching._patches import PATCHES, Patch
-from mylib.compat.patching._redirect import Undo, Unreachable
+from mylib.compat.patching._redirect import Lacking, Unreachable
+from mylib.compat.patching._releases import is_an_earlier_release
+from mylib.compat.patching._replacement import MISFITS
 from mylib.compat.report import _model
+from mylib.compat.report._text import text_of
 
-
-class _Installed(NamedTuple):
-    undo: Undo
-    holders: set[Log]
-
-
-_lock = threading.RLock()
-_installed: dict[object, _Installed] = {}
+Names = Iterable[str]
 
 
 class Acceleration:
@@ -37,11 +33,23 @@ class Acceleration:
     Attributes:
         calls: how often mylib has run in place of each function.
         differences: with `check=True`, the first 1,000 calls whose two results differed.
+        corrections: with `check=True`, how often each listed fault of an original was corrected.
     """
 
-    def __init__(self, model: nn.Module | None, check: bool, cuda: bool, export: bool = False) -> None:
-        log = self._log = Log(check, export, ("cpu", "cuda") if cuda and build_info["cuda"] else ("cpu",))
-        self.calls, self.differences = log.calls, log.differences
+    def __init__(
+        self,
+        model: nn.Module | None,
+        check: bool,
+        cuda: bool,
+        export: bool = False,
+        only: Names | None = None,
+        skip: Names | None = None,
+        strict: bool = False,
+    ) -> None:
+        log = self._log = Log(check, export, ("cpu", "cuda") if cuda and build_info["cuda"] else ("cpu",), strict)
+        log.only = None if only is None else names_in("only", only)
+        log.skip = () if skip is None else names_in("skip", skip)
+        self.calls, self.differences, self.corrections = log.calls, log.differences, log.corrections
         log.unreached["quantised tensors, and tensors on other devices"] = "they go to the original"
         if "cuda" not in log.devices:
             log.unreached["CUDA tensors"] = "mylib was built without CUDA" if cuda else "pass cuda=True"
@@ -50,7 +58,7 @@ class Acceleration:
             importlib.import_module("torchvision.ops")
         except (ImportError, RuntimeError, OSError) as error:
             log.unreached["torchvision"] = f"it cannot be imported ({error})"
-        with _lock:
+        with _ledger.LOCK:
             ROUTER.serve((*ROUTER.logs, log))
             _IMPORTS.start()
             try:
@@ -74,11 +82,11 @@ class Acceleration:
         self.undo()
 
     def report(self) -> str:
-        """What is switched, what is out of reach, which calls the original ran, and any differences."""
+        """What ran on mylib and for how long, what was left to the original and why, and any differences."""
         live = self._log in ROUTER.logs
         waiting = [f"{module}, unless a real one is found" for module in extensions.waiting()]
         self._log.provided = extensions.standing_in() + waiting
-        return self._log.report([name for name in clients.LIBRARIES if live and name not in sys.modules], not live)
+        return text_of(self._log, [name for name in clients.LIBRARIES if live and name not in sys.modules], not live)
 
 
 def _is_of_a_client(name: str) -> bool:
@@ -90,23 +98,36 @@ def _patches_for(name: str) -> list[Patch]:
     return [patch for patch in PATCHES if fnmatch.fnmatchcase(name, patch.modules)]
 
 
+def _load_every_client() -> None:
+    for library in clients.LIBRARIES:
+        clients.load(library)
+
+
+def names_in(option: str, names: Names) -> tuple[str, ...]:
+    _load_every_client()
+    return checked_names(option, names)
+
+
 def _apply(patches: Iterable[Patch], module: ModuleType, log: Log) -> None:
     for patch in patches:
         for change in patch.changes(module, log):
-            try:
-                if change.place not in _installed:
-                    _installed[change.place] = _Installed(change.install(), set())
-            except Unreachable as reason:
-                log.unreached[change.label] = str(reason)
+            if _ledger.holds(change.place, log) or not is_chosen(change, log):
                 continue
-            if log not in _installed[change.place].holders:
-                _installed[change.place].holders.add(log)
-                log.switched.append(change.label)
+            try:
+                _ledger.hold(change.place, log, change.install)
+            except Unreachable as reason:
+                if isinstance(reason, Lacking) and is_an_earlier_release(module.__name__.partition(".")[0]):
+                    log.unreached[change.label] = str(reason)
+                else:
+                    log.add_unreached(change.label, str(reason))
+                continue
+            log.switched.append(change.label)
+            if misfit := MISFITS.get(change.place):
+                log.add_unreached(change.label, misfit)
 
 
 def _switch_model(model: nn.Module, log: Log) -> None:
-    for library in clients.LIBRARIES:
-        clients.load(library)
+    _load_every_client()
     for module in _model.source_modules(model):
         _apply([patch for patch in PATCHES if patch.in_models], module, log)
     log.unreached |= _model.unreached_attention(model)
@@ -114,7 +135,7 @@ def _switch_model(model: nn.Module, log: Log) -> None:
 
 def _switch_imported(module: ModuleType) -> None:
     if patches := _patches_for(module.__name__):
-        with _lock:
+        with _ledger.LOCK:
             for log in ROUTER.logs:
                 _apply(patches, module, log)
 
@@ -123,18 +144,22 @@ _IMPORTS = AfterImport(_is_of_a_client, _switch_imported)
 
 
 def _release(log: Log) -> None:
-    with _lock:
+    with _ledger.LOCK:
         ROUTER.serve(tuple(other for other in ROUTER.logs if other is not log))
-        for place, installed in reversed(list(_installed.items())):
-            installed.holders.discard(log)
-            if not installed.holders:
-                _installed.pop(place).undo()
+        _ledger.release(log)
         if not ROUTER.logs:
             _IMPORTS.stop()
 
 
 def accelerate(
-    model: nn.Module | None = None, *, check: bool = False, cuda: bool = False, export: bool = False
+    model: nn.Module | None = None,
+    *,
+    check: bool = False,
+    cuda: bool = False,
+    export: bool = False,
+    only: Names | None = None,
+    skip: Names | None = None,
+    strict: bool = False,
 ) -> Acceleration:
     """Runs the box, mask and sampling code of torchvision and other libraries on mylib, in the whole process.
 
@@ -144,17 +169,20 @@ def accelerate(
         check: also run the original on every call, and warn of and record any difference.
         cuda: also switch CUDA tensors.
         export: let `torch.export` record mylib's operators. What it saves then needs mylib.
+        only: switch only these libraries or functions, as in `["torchvision", "non_max_suppression"]`.
+        skip: leave these libraries or functions as they are.
+        strict: a call that would be left to the original raises `NotSwitchedError`, with the reason.
 
     Returns:
         A handle with `undo()` and `report()`, which is also a context manager. Dropping it changes nothing.
     """
     if not isinstance(model, nn.Module | None):
         raise TypeError(f"accelerate: model must be an nn.Module or None, got {type(model).__name__}")
-    return Acceleration(model, check, cuda, export)
+    return Acceleration(model, check, cuda, export, only, skip, strict)
 
 
 def undo_all() -> None:
     """Undoes every call of `accelerate`, those whose handle was dropped included."""
-    with _lock:
+    with _ledger.LOCK:
         for log in reversed(ROUTER.logs):
             _release(log)

@@ -1,11 +1,11 @@
-"""What one call of `accelerate` asked for, what has happened since, and the report of it. It is plain data."""
+"""What one call of `accelerate` asked for, and what has happened since. It is plain data."""
 
 import dataclasses
+import warnings
 from collections import Counter
 from typing import NamedTuple
 
 _MAX_RECORDED = 1000
-_MAX_LISTED = 20
 
 
 class Difference(NamedTuple):
@@ -23,6 +23,19 @@ class DifferenceWarning(UserWarning):
     """Issued under `accelerate(check=True)` for each `Difference`."""
 
 
+class OutOfReachWarning(UserWarning):
+    """Issued once for each function of an imported library that `accelerate` cannot switch."""
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str, category: type[Warning] = OutOfReachWarning) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, category, stacklevel=2)
+
+
 def count_reason(counter: Counter[str], name: str, reason: str) -> None:
     """Reasons may quote shapes, so their number is bounded."""
     line = f"{name}, {reason}"
@@ -34,16 +47,28 @@ class Log:
     check: bool = False
     export: bool = False
     devices: tuple[str, ...] = ("cpu",)
+    strict: bool = False
+    only: tuple[str, ...] | None = None
+    skip: tuple[str, ...] = ()
     switched: list[str] = dataclasses.field(default_factory=list)
     provided: list[str] = dataclasses.field(default_factory=list)
     unreached: dict[str, str] = dataclasses.field(default_factory=dict)
     """Why, for each thing that is out of reach. What failed its probe is in `switched` too."""
     calls: Counter[str] = dataclasses.field(default_factory=Counter)
+    nanoseconds: Counter[str] = dataclasses.field(default_factory=Counter)
+    corrections: Counter[str] = dataclasses.field(default_factory=Counter)
     declined: Counter[str] = dataclasses.field(default_factory=Counter)
     skipped: Counter[str] = dataclasses.field(default_factory=Counter)
     differences: list[Difference] = dataclasses.field(default_factory=list)
     compared: int = 0
     difference_count: int = 0
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(vars(Log()) | state)  # a pickled model may hold the handle of an earlier release
+
+    def add_unreached(self, label: str, reason: str) -> None:
+        self.unreached[label] = reason
+        warn_once(f"mylib leaves {label} to the original: {reason}")
 
     def add_comparison(self, difference: Difference | None) -> None:
         self.compared += 1
@@ -52,7 +77,7 @@ class Log:
             self.differences.append(difference)
 
     def forget_calls(self) -> None:
-        for record in (self.calls, self.declined, self.skipped, self.differences):
+        for record in (self.calls, self.nanoseconds, self.corrections, self.declined, self.skipped, self.differences):
             record.clear()
         self.compared = self.difference_count = 0
 
@@ -62,30 +87,10 @@ class Log:
         self.provided += other.provided
         self.unreached |= other.unreached
         self.calls += other.calls
+        self.nanoseconds += other.nanoseconds
+        self.corrections += other.corrections
         self.declined += other.declined
         self.skipped += other.skipped
         self.differences += other.differences
         self.compared += other.compared
         self.difference_count += other.difference_count
-
-    def report(self, awaited: list[str], undone: bool = False) -> str:
-        def counted(reasons: Counter[str]) -> list[str]:
-            return [f"{reason}: {count} calls" for reason, count in reasons.most_common(_MAX_LISTED)]
-
-        switched = [name for name in dict.fromkeys(self.switched) if name not in self.unreached]
-        sections = {f"Switched to mylib{' (undone since)' if undone else ''}": switched}
-        if self.provided:
-            sections["Provided by mylib"] = list(dict.fromkeys(self.provided))
-        if awaited:
-            sections["To be switched on import"] = awaited
-        sections["Out of reach"] = [f"{name}: {reason}" for name, reason in self.unreached.items()]
-        sections["Calls"] = [f"{name}: {count}" for name, count in self.calls.items()]
-        if self.declined:
-            sections["Left to the original"] = counted(self.declined)
-        if self.check:
-            found = list(map(str, self.differences[:_MAX_LISTED]))
-            sections[f"Differences ({self.difference_count} in {self.compared} compared calls)"] = found
-            sections["Not compared"] = counted(self.skipped)
-        return "\n".join(
-            line for title, lines in sections.items() for line in (f"{title}:", *(f"  {x}" for x in lines or ["none"]))
-        )

@@ -23,6 +23,15 @@ def reason_of(error: BaseException) -> str:
     return first_line if isinstance(error, Declined) else f"{type(error).__name__}: {first_line}"
 
 
+class NotSwitchedError(RuntimeError):
+    """Raised under `accelerate(strict=True)` by a call that would be left to the original."""
+
+
+def run_with(function: Callable[..., Any], original: Side, arguments: Arguments) -> Any:
+    """Calls a replacement, or a correction's reference, as a client has written it."""
+    return function(lambda **changed: original({**arguments, **changed}), **arguments)
+
+
 class Correction(NamedTuple):
     """A plain fault of the original, which mylib does not share. `check=True` reports it apart from differences."""
 
@@ -43,10 +52,8 @@ class Pair:
     """Under which its calls are counted."""
     ours: Side
     original: Side
-    probes: Callable[[], Iterable[Arguments]] | None = None
-    """Tiny calls on which the two sides must agree before ours is used."""
-    surroundings: Callable[[], tuple[object, ...]] = tuple
-    """The objects that the original relies on. While they stay the same, so does the outcome of the probes."""
+    probes: Callable[[Any], Iterable[Arguments]] | None = None
+    """Tiny calls on which the two sides must agree before ours is used. It is given a `Sample`."""
     flips: float = 0.0
     is_safe: Callable[[Arguments], bool] | None = None
     """False if the original may crash the process, so that a check must not run it."""

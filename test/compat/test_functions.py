@@ -5,90 +5,27 @@ import importlib
 import inspect
 import pickle
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from support import toy_library
+from support.toy_library import core, switch, switch_scale
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import mylib
 from mylib import _torch
-from mylib.compat import DifferenceWarning, clients
-from mylib.compat.clients import overrides, replaces, require
-from mylib.compat.patching._patches import PATCHES
-
-SOURCE = """
-import torch
-
-def scale(x, by=2.0):
-    return x * by
-
-def helper(x):
-    return 2 * x
-
-def through_helper(x):
-    return helper(x)
-
-def apply(x, function):
-    return function(x)
-
-def scale_(x):
-    return x.mul_(2)
-
-class Tools:
-    @staticmethod
-    def static(x):
-        return 2 * x
-
-    @classmethod
-    def of_class(cls, x):
-        return 2 * x
-
-    @torch.no_grad()
-    def decorated(self, x):
-        return 2 * x
-"""
+from mylib.compat import DifferenceWarning, OutOfReachWarning
+from mylib.compat.checking._setting import converted, kinds_in
+from mylib.compat.clients import Correction, replaces, require
 
 
 @pytest.fixture(autouse=True)
-def library(tmp_path, monkeypatch):
-    files = {
-        "toy/__init__.py": "",
-        "toy/core.py": SOURCE,
-        "toy/user.py": "from toy.core import scale",
-        "client/toy.py": "",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(clients, "__path__", [*clients.__path__, str(tmp_path / "client")])
-    monkeypatch.setattr(clients, "LIBRARIES", [*clients.LIBRARIES, "toy"])
-    yield
-    PATCHES[:] = [patch for patch in PATCHES if not patch.modules.startswith("toy")]
-    for name in ("toy", "toy.core", "toy.user", "mylib.compat.clients.toy"):
-        sys.modules.pop(name, None)
-
-
-def core():
-    return importlib.import_module("toy.core")
-
-
-def probe(sample, owner):
-    yield {"x": sample.randn(3).requires_grad_(), "self": None, "cls": owner, "function": torch.sin}
-
-
-def switch(path, replacement, **options):
-    replaces("toy.core", path, probe, name=path, **options)(replacement)
-
-
-def switch_scale():
-    def scale(original, x, by, newer=None):
-        require(by > 0, "for a factor under 0")
-        return torch.mul(x, by)
-
-    switch("scale", scale)
+def library(tmp_path):
+    with toy_library.installed_in(tmp_path):
+        yield
 
 
 def test_a_library_is_switched_when_it_is_imported_and_not_after_undo():
@@ -99,7 +36,7 @@ def test_a_library_is_switched_when_it_is_imported_and_not_after_undo():
         from toy.user import scale
 
         assert scale(torch.ones(1), by=3).item() == 3
-        assert "Switched to mylib" in handle.report().partition("toy.core.scale")[0]
+        assert "toy: scale" in handle.report().partition("Switched to mylib")[2]
         assert type(core().__loader__).__name__ == "SourceFileLoader"
         importlib.reload(core()).scale(torch.ones(1))
     scale(torch.ones(1))
@@ -136,14 +73,6 @@ def test_methods_of_every_kind():
     assert vars(core().Tools) == members
 
 
-def test_overrides_sees_a_subclass_and_an_instance():
-    tools = core().Tools()
-    own = type("Own", (core().Tools,), {"static": lambda self: 0})()
-    assert not overrides(tools, "toy", "static", "decorated", "absent") and not overrides(own, "toy", "decorated")
-    tools.decorated = print
-    assert overrides(own, "toy", "static") and overrides(tools, "toy", "decorated")
-
-
 def test_calls_that_are_declined_or_refused_go_to_the_original():
     switch_scale()
     with mylib.accelerate() as handle:
@@ -153,7 +82,7 @@ def test_calls_that_are_declined_or_refused_go_to_the_original():
         assert "mul" in torch.fx.symbolic_trace(lambda x: core().scale(x)).code
     assert not handle.calls
     left = handle.report().partition("Left to the original")[2]
-    for line in ("scale, for a factor under 0: 1 calls", "on TypeError: mul()", "tensors on meta", "is traced"):
+    for line in ("scale, for a factor under 0: 1 call", "for an array", "tensors on meta", "is traced"):
         assert line in left
 
 
@@ -177,27 +106,94 @@ class WrongSlope(torch.autograd.Function):
 def test_a_release_that_differs_keeps_its_own_code(replacement, reason):
     switch("scale", replacement)
     switch("absent", replacement)
-    with mylib.accelerate() as handle:
+    with pytest.warns(OutOfReachWarning, match="toy.core"), mylib.accelerate() as handle:
         assert core().scale(torch.ones(1)).item() == 2
-    switched, _, unreached = handle.report().partition("Out of reach")
+    unreached, _, switched = handle.report().partition("Out of reach")[2].partition("Switched")
     assert not handle.calls and "toy" not in switched
     assert reason in unreached and "toy.core.absent: this version lacks it" in unreached
 
 
-def test_a_probe_runs_again_only_when_the_library_has_changed():
-    calls = []
-    switch("through_helper", lambda original, x: calls.append(len(x)) or 2 * x)
+def test_a_probe_runs_once_for_each_setting():
+    seen = []
 
-    def run():
+    def helper(original, x, by):
+        seen.append((len(x), x.dtype, torch.is_autocast_enabled("cpu")))
+        return by * x
+
+    switch("helper", helper)
+    for _ in range(2):
         with mylib.accelerate():
-            return core().through_helper(torch.ones(1)).item()
+            core().helper(torch.ones(1))
+            with torch.autocast("cpu"):
+                core().helper(torch.ones(1).bfloat16())
+    plain, mixed = (torch.float32, False), (torch.bfloat16, True)
+    probed = [(3, *plain)] * 2 + [(1, *plain)] + [(3, *mixed)] * 2 + [(1, *mixed)]  # its values, then its gradients
+    assert seen == [*probed, (1, *plain), (1, *mixed)]
 
-    assert run() == 2
-    core().unrelated = 1
-    assert run() == 2
-    assert calls == [3, 3, 1, 1]  # the probe's values and its gradients
-    core().helper = lambda x: 3 * x
-    assert run() == 3
+
+@pytest.mark.parametrize("wrong", [lambda x: 2 * x.float(), lambda x: 3 * x], ids=["dtype", "values"])
+def test_a_probe_that_fails_in_one_dtype_costs_only_that(wrong):
+    switch("through_helper", lambda original, x: wrong(x) if x.dtype == torch.bfloat16 else 2 * x)
+    with mylib.accelerate() as handle, pytest.warns(OutOfReachWarning, match="for bfloat16, this version gives other"):
+        for x in (torch.ones(1).bfloat16(), torch.ones(1)):
+            assert_close(core().through_helper(x), 2 * x)
+    assert handle.calls == {"through_helper": 1}
+
+
+def test_a_probe_takes_the_devices_and_dtypes_of_the_call():
+    def call(boxes, sizes, masks, scores):
+        return {"targets": [{"boxes": boxes}], "sizes": sizes, "outputs": SimpleNamespace(masks=masks, scores=scores)}
+
+    meta, binary = torch.empty(1, device="meta"), torch.ones(2)
+    kinds = kinds_in(call(meta.half(), torch.ones(1).int(), meta.bool(), meta.byte()))
+    probe = call(torch.rand(2), torch.ones(1).long(), binary, binary / 2) | {"other": binary}
+    found = [(dtype, device.type) for _, dtype, device in kinds_in(converted(probe, kinds, cast=True))]
+    assert found == [(torch.half, "meta"), (torch.int32, "cpu"), (torch.bool, "meta")] + [(torch.float32, "meta")] * 2
+
+
+def test_both_sides_draw_the_same_random_numbers():
+    def noisy(x):
+        return x * torch.rand(2)
+
+    expected = noisy(torch.ones(2)), torch.rand(1)
+    torch.manual_seed(0)
+    result, handle = checked(lambda x: noisy(x), noisy)
+    result.sum().backward()
+    assert_close((result, torch.rand(1)), expected)
+    assert "Differences (0 in 2 compared calls)" in handle.report()
+
+
+def failing(error):
+    def fail(x):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    "fault", [failing(AttributeError("slip")), lambda x: torch.slip, failing(AssertionError("slip"))]
+)
+def test_a_fault_of_mylibs_is_raised(fault):
+    with pytest.raises((AttributeError, AssertionError), match="slip"):
+        checked(fault, lambda x: x)
+
+
+@pytest.mark.parametrize("fault", [lambda x: x.view(7), lambda x: x.tolist().dim(), lambda x: {}["key"]])
+def test_an_argument_that_was_not_foreseen_is_warned_of(fault):
+    with pytest.warns(RuntimeWarning, match="mylib failed in place of apply"):
+        assert checked(fault, lambda x: 5)[0] == 5
+
+
+@pytest.mark.filterwarnings("error")
+def test_bad_input_has_the_librarys_own_error():
+    with pytest.raises(ZeroDivisionError):
+        checked(failing(AttributeError()), lambda x: 1 / 0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_an_operator_refuses_goes_quietly_to_the_original():
+    result, handle = checked(lambda x: mylib.ops.nms(x, x, 0.5), lambda x: 5)
+    assert result == 5 and "apply, on ValueError: nms: " in handle.report()
 
 
 @pytest.mark.parametrize("setting", ["checkpoint", "inference", "fake", "compile", "vmap"])
@@ -219,7 +215,7 @@ def test_the_first_use_may_be_anywhere(setting):
             compiled = torch.compile(lambda x: scale(x) + scale(x, -1.0), backend="eager", fullgraph=True)
             assert compiled(x).tolist() == [1, 1]
         scale(x)
-    assert "toy" not in handle.report().partition("Out of reach")[2] and not handle.differences
+    assert "toy.core" not in handle.report() and not handle.differences
     assert ("fake, or inside a torch.func" in handle.report()) == (setting in ("fake", "vmap"))
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -235,11 +231,11 @@ def test_compiled_code_follows_the_switch_both_ways():
     assert ["multiply" in code for code in graphs] == [False, True, False]
 
 
-def checked(ours, theirs):
+def checked(ours, theirs, dtype=torch.float32, **options):
     """`ours` in place of `theirs`, past the probe."""
-    switch("apply", lambda original, x, function: ours(x) if function is theirs else original())
+    switch("apply", lambda original, x, function: ours(x) if function is theirs else original(), keeps=["*"], **options)
     with mylib.accelerate(check=True) as handle:
-        return core().apply(torch.ones(2, requires_grad=True), theirs), handle
+        return core().apply(torch.ones(2, dtype=dtype, requires_grad=True), theirs), handle
 
 
 @pytest.mark.parametrize(
@@ -258,6 +254,55 @@ def test_check_sees_into_any_result(ours, theirs, detail):
     with pytest.warns(DifferenceWarning):
         _, handle = checked(ours, theirs)
     assert [difference.detail for difference in handle.differences] == [detail]
+
+
+def long_sum(x):
+    """In 16 bits it stalls at 256."""
+    return sum([x] * 400)
+
+
+@pytest.mark.parametrize(
+    ("ours", "is_right"),
+    [(long_sum, True), (lambda x: 400 * x, True), (lambda x: 330 * x, False), (lambda x: 400 * x.float(), False)],
+)
+@pytest.mark.filterwarnings("ignore::mylib.compat.DifferenceWarning")
+def test_in_16_bits_mylib_may_round_as_the_original_does_or_be_more_exact(ours, is_right):
+    result, handle = checked(ours, lambda x: long_sum(x), torch.bfloat16)
+    result.sum().backward()
+    assert bool(handle.differences) != is_right
+
+
+def test_gradients_are_compared_under_the_autocast_of_their_call():
+    weight = torch.full((2, 2), 1.003)
+    with torch.autocast("cpu"):
+        result, handle = checked(lambda x: x @ weight, lambda x: x[None].mm(weight)[0])
+    result.sum().backward()
+    assert "Differences (0 in 2 compared calls)" in handle.report()
+
+
+def one_more(original, x, function):
+    return original(x=x + 1)
+
+
+@pytest.mark.parametrize(
+    ("corrects", "corrected"),
+    [
+        ([Correction("short", lambda call: len(call["x"]) == 2)], True),
+        ([Correction("other", bool, lambda original, **_: original()), Correction("short", bool, one_more)], True),
+        ([Correction("short", lambda call: len(call["x"]) == 3)], False),
+        ([Correction("short", bool, lambda original, x, function: x + 2)], False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::mylib.compat.DifferenceWarning")
+def test_a_listed_correction_is_no_difference(corrects, corrected):
+    _, handle = checked(lambda x: x + 1, lambda x: x, corrects=corrects)
+    assert (handle.corrections, len(handle.differences)) == (({"apply, short": 1}, 0) if corrected else ({}, 1))
+    assert ("Corrections of the original:\n  apply, short: 1 call" in handle.report()) == corrected
+
+
+def test_results_that_are_equally_right_are_compared_in_one_form():
+    _, handle = checked(lambda x: [2, 1], lambda x: [1, 2], compared_as=lambda result, call: sorted(result))
+    assert "Differences (0 in 1 compared calls)" in handle.report()
 
 
 def test_check_accepts_any_equal_result():

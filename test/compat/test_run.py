@@ -48,7 +48,7 @@ def test_a_script_and_its_workers_are_switched_and_reported(tmp_path):
     assert done.returncode == 3, done.stderr
     output, _, report = done.stdout.partition("\n")
     assert json.loads(output) == [["--report", "-m", "a b"], [0], "ran"]
-    assert "torchvision.ops.batched_nms: 3\n" in report and "Differences (0 in 3 compared calls)" in report
+    assert "torchvision.ops.batched_nms: 3 calls" in report and "Differences (0 in 3 compared calls)" in report
 
 
 def test_a_module_is_switched_and_nothing_is_added_to_its_output(tmp_path):

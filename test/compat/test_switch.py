@@ -250,6 +250,7 @@ def test_check_catches_a_wrong_kernel(monkeypatch, name):
     assert [difference.function for difference in handle.differences] == [f"torchvision::{name}"]
 
 
+@pytest.mark.filterwarnings("ignore::mylib.compat.OutOfReachWarning")
 def test_a_kernel_that_fails_its_probe_is_not_used(monkeypatch):
     spoil(monkeypatch, "roi_align")
     function, inputs = CASES["roi_align"]()
@@ -261,16 +262,22 @@ def test_a_kernel_that_fails_its_probe_is_not_used(monkeypatch):
 def test_check_spares_torchvision_what_would_crash_it():
     with mylib.accelerate(check=True) as handle:
         assert tv.roi_align(torch.ones(1, 1, 4, 4), [torch.tensor([[0, 0, torch.nan, 2]])], 2).isnan().all()
-    assert "may crash the original: 1 calls" in handle.report()
+    assert "may crash the original: 1 call" in handle.report()
 
 
+@pytest.mark.filterwarnings("ignore::mylib.compat.OutOfReachWarning")
 def test_what_a_version_lacks_is_reported_and_the_rest_works(monkeypatch):
-    monkeypatch.setattr(tv, "batched_nms", lambda boxes, scores, classes, threshold: None)
+    monkeypatch.setattr(tv, "batched_nms", lambda boxes, scores, idxs, iou_threshold: None)
     monkeypatch.delattr(tv.poolers, "_multiscale_roi_align")
     monkeypatch.setitem(KERNELS, "roi_pool", lambda input, rois: None)
     monkeypatch.setitem(KERNELS, "absent", lambda input: None)
     unreached = mylib.accelerate().report().partition("Out of reach")[2]
-    for line in ("batched_nms: this version takes", "roi_align: this version lacks", "another schema", "absent on cpu"):
+    for line in (
+        "batched_nms: it has been replaced",
+        "roi_align: this version lacks",
+        "another schema",
+        "absent on cpu",
+    ):
         assert line in unreached
     assert mylib_operators_in(torchvision.ops.nms, *detections()[:2], 0.5) == {"nms"}
 

@@ -1,14 +1,14 @@
 """Tries a replacement against the installed release of its library, on tiny seeded inputs, before its first use."""
 
-import operator
 import threading
 
 import torch
 from torch import Tensor
 
-from mylib.compat._pair import Declined, Pair, reason_of, unswitched
-from mylib.compat.checking._check import Comparison
-from mylib.compat.checking._values import tensors_in
+from mylib.compat._pair import REFUSALS, Arguments, Declined, Pair, reason_of, unswitched
+from mylib.compat.checking._comparison import Comparison, keeping_random_state
+from mylib.compat.checking._setting import Kinds, converted, device_of, under_autocast
+from mylib.compat.checking._values import rounding_of, tensors_in
 
 
 class Sample:
@@ -34,45 +34,67 @@ class Sample:
         return torch.cat([corners, corners + side * (0.2 + 0.3 * self.rand(count, 2))], 1)
 
 
-# Outcomes outlive `undo`, so that switching in a loop stays cheap.
-_outcomes: dict[str, tuple[tuple[object, ...], str | None]] = {}
+class Probes:
+    """Those of one pair, with their outcomes. They run in float32 first, where a small change of a formula shows."""
 
+    def __init__(self, pair: Pair) -> None:
+        self._pair = pair
+        self._outcomes: dict[tuple[Kinds, torch.dtype | None], str | None] = {}
+        self._in_float32: dict[torch.device, str | None] = {}
 
-def objection_to(pair: Pair) -> str | None:
-    """Why mylib's side must not be used, or None."""
-    if pair.probes is None:
-        return None
-    now, (before, outcome) = pair.surroundings(), _outcomes.get(pair.label, ((), None))
-    if not before or len(before) != len(now) or not all(map(operator.is_, before, now)):
-        # A new thread is outside the caller's autocast, grad mode, fake mode, profiler and checkpoint.
-        found: list[str | None] = []
-        thread = threading.Thread(target=lambda: found.append(_probe(pair)), name="mylib probe")
-        thread.start()
-        thread.join()
-        outcome = found[0]
-        _outcomes[pair.label] = now, outcome
-    return outcome
+    def objection_to(self, kinds: Kinds, autocast: torch.dtype | None) -> str | None:
+        """Why mylib's side must not be used for such a call, or None."""
+        if self._pair.probes is None:
+            return None
+        if (kinds, autocast) not in self._outcomes:
+            # A new thread is outside the caller's autocast, grad mode, fake mode, profiler and checkpoint.
+            thread = threading.Thread(target=self._find_out, args=(kinds, autocast), name="mylib probe")
+            thread.start()
+            thread.join()
+        return self._outcomes[kinds, autocast]
 
+    def forget_failures(self) -> None:
+        """Successes outlive `undo`, so that switching in a loop stays cheap."""
+        if any(self._outcomes.values()):
+            self._outcomes, self._in_float32 = {}, {}
 
-def _probe(pair: Pair) -> str | None:
-    assert pair.probes is not None
-    agreed, declined = 0, "there is no probe for this version"
-    try:
-        with unswitched():
-            for arguments in pair.probes():
-                comparison = Comparison(pair, arguments)
-                try:
-                    result = pair.ours(arguments)
-                except Declined as reason:
-                    declined = str(reason)
-                    continue
-                detail = comparison.of_results(result, arguments)
-                for index, tensor in enumerate(tensors_in(result)):
-                    if not detail and tensor.requires_grad:
-                        detail = comparison.of_gradients(index, Sample().randn(*tensor.shape))
-                if detail:
-                    return f"this version gives other results on a probe ({detail})"
-                agreed += 1
-    except Exception as error:  # whatever a release does with the probe, the user's call must go on
-        return f"a probe fails with this version ({reason_of(error)})"
-    return None if agreed else declined
+    def _find_out(self, kinds: Kinds, autocast: torch.dtype | None) -> None:
+        device = device_of(kinds)
+        if device not in self._in_float32:
+            self._in_float32[device] = self._try(kinds, None, cast=False)
+        outcome = self._in_float32[device]
+        if not outcome and (autocast or any(dtype not in (torch.float32, torch.int64) for _, dtype, _ in kinds)):
+            outcome = self._try(kinds, autocast, cast=True)
+            dtypes = ", ".join(sorted({str(dtype).removeprefix("torch.") for _, dtype, _ in kinds}))
+            outcome = outcome and f"for {dtypes}{' under autocast' if autocast else ''}, {outcome}"
+        self._outcomes[kinds, autocast] = outcome
+
+    def _try(self, kinds: Kinds, autocast: torch.dtype | None, cast: bool) -> str | None:
+        """Either side may refuse the dtypes of the user's call. It will then refuse that call too."""
+        assert self._pair.probes is not None
+        device, agreed, declined = device_of(kinds), cast, "there is no probe for this version"
+        passed_over = REFUSALS if cast else (Declined,)
+        try:
+            with unswitched(), keeping_random_state(device):
+                for arguments in self._pair.probes(Sample(device)):
+                    try:
+                        with under_autocast(device, autocast):
+                            difference = self._compare(converted(arguments, kinds, cast))
+                    except passed_over as reason:
+                        declined = str(reason)
+                        continue
+                    if difference:
+                        return f"this version gives other results on a probe ({difference})"
+                    agreed = True
+        except Exception as error:  # whatever a release does with the probe, the user's call must go on
+            return f"a probe fails with this version ({reason_of(error)})"
+        return None if agreed else declined
+
+    def _compare(self, arguments: Arguments) -> str | None:
+        comparison = Comparison(self._pair, arguments, rounding_of(torch.float32))
+        result = self._pair.ours(arguments)
+        verdict = comparison.of_results(result, arguments)
+        for index, tensor in enumerate(tensors_in(result)):
+            if not any(verdict) and tensor.requires_grad:
+                verdict = comparison.of_gradients(index, Sample().randn(*tensor.shape))
+        return verdict.difference

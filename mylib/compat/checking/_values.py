@@ -19,7 +19,13 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [tensor for item in value for tensor in tensors_in(item)]
     if isinstance(value, Mapping):
         return tensors_in(list(value.values()))
-    return tensors_in(vars(value)) if isinstance(value, SimpleNamespace) else []
+    return tensors_in(vars(value)) if is_record(value) else []
+
+
+def is_record(value: Any) -> bool:
+    """Whether it is an object that only holds data."""
+    is_dataclass = hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__")
+    return is_dataclass or isinstance(value, SimpleNamespace)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -35,15 +41,20 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         for key, item in value.items():
             duplicate[key] = map_tensors(function, item)
         return duplicate
-    if isinstance(value, SimpleNamespace):
-        return SimpleNamespace(**map_tensors(function, vars(value)))
+    if is_record(value):
+        record = copy.copy(value)
+        vars(record).update(map_tensors(function, vars(value)))
+        return record
     return copy.copy(value) if _is_array(value) else value
 
 
-def mismatch(ours: Any, expected: Any, flips: float = 0.0, dtypes: bool = True, where: str = "") -> str | None:
+def mismatch(
+    ours: Any, expected: Any, flips: float = 0.0, dtypes: bool = True, where: str = "", rounding: float = 0.0
+) -> str | None:
     """The first difference, or None. Indices must be equal, and values equal to rounding, relative to the largest.
 
-    In a tensor of two or more dimensions, a share `flips` of the elements may differ by any amount.
+    In a tensor of two or more dimensions, a share `flips` of the elements may differ by any amount. `rounding`
+    is the least error that is allowed, for values that have passed through a coarser dtype than their own.
     """
     if ours is expected:
         return None
@@ -52,22 +63,30 @@ def mismatch(ours: Any, expected: Any, flips: float = 0.0, dtypes: bool = True, 
     if _kind(ours) is not _kind(expected):
         detail = f"{type(ours).__name__} where the original gives {type(expected).__name__}"
     elif isinstance(ours, Tensor):
-        detail = _tensor_mismatch(ours, expected, flips, dtypes)
+        detail = _tensor_mismatch(ours, expected, flips, dtypes, rounding)
     elif _is_array(ours) and ours.dtype.kind in "biuf":
-        detail = _tensor_mismatch(torch.tensor(ours.copy()), torch.tensor(expected.copy()), flips, dtypes)
+        detail = _tensor_mismatch(torch.tensor(ours.copy()), torch.tensor(expected.copy()), flips, dtypes, rounding)
     elif _is_array(ours):
-        return mismatch(ours.tolist(), expected.tolist(), flips, dtypes, where)
+        return mismatch(ours.tolist(), expected.tolist(), flips, dtypes, where, rounding)
     elif parts is None or expected_parts is None:
-        close = isinstance(ours, float) and not _tensor_mismatch(torch.tensor(ours), torch.tensor(expected), 0, False)
+        close = isinstance(ours, float) and not _tensor_mismatch(
+            torch.tensor(ours), torch.tensor(expected), 0, False, rounding
+        )
         detail = None if close or ours == expected else f"{ours!r} where the original gives {expected!r}"
     elif len(parts) != len(expected_parts):
         detail = f"{len(parts)} items where the original gives {len(expected_parts)}"
     elif parts.keys() != expected_parts.keys():
         detail = f"keys {list(parts)} where the original gives {list(expected_parts)}"
     else:
-        found = (mismatch(parts[key], expected_parts[key], flips, dtypes, f"{where}[{key!r}]") for key in parts)
+        found = (
+            mismatch(parts[key], expected_parts[key], flips, dtypes, f"{where}[{key!r}]", rounding) for key in parts
+        )
         return next(filter(None, found), None)
     return f"{where}: {detail}" if detail and where else detail
+
+
+def rounding_of(dtype: torch.dtype) -> float:
+    return _ROUNDING.get(dtype, 2 * torch.finfo(dtype).eps)
 
 
 def _is_array(value: Any) -> bool:
@@ -84,18 +103,20 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
     return value if isinstance(value, Mapping) else getattr(value, "__dict__", None)
 
 
-def _tensor_mismatch(ours: Tensor, expected: Tensor, flips: float, dtypes: bool) -> str | None:
+def _tensor_mismatch(ours: Tensor, expected: Tensor, flips: float, dtypes: bool, rounding: float) -> str | None:
     if ours.shape != expected.shape:
         return f"shape {list(ours.shape)} where the original gives {list(expected.shape)}"
     if dtypes and ours.dtype != expected.dtype:
         return f"{ours.dtype} where the original gives {expected.dtype}"
+    if ours.device != expected.device:
+        return f"a tensor on {ours.device} where the original gives one on {expected.device}"
     if torch.equal(ours, expected):
         return None
     allowed = math.ceil(flips * ours.numel()) if ours.dim() > 1 else 0
     if not ours.is_floating_point():
         count = int((ours != expected).sum())
         return f"{count} of {ours.numel()} indices differ" if count > allowed else None
-    rounding = _ROUNDING.get(ours.dtype, 2 * torch.finfo(ours.dtype).eps)
+    rounding = max(rounding, rounding_of(ours.dtype))
     ours, expected = ours.detach().double(), expected.detach().double()
     scale = float(expected.nan_to_num(0, 0, 0).abs().max())
     wrong = ~torch.isclose(ours, expected, rtol=0, atol=rounding * scale, equal_nan=True)

@@ -66,8 +66,10 @@ from mylib.compat._routing import ROUTER
 from mylib.compat.checking import map_tensors, tensors_in
 from mylib.compat.checking._probe import Sample
 from mylib.compat.clients._dtypes import HALVES, float_dtype, is_autocast, widened, widened_on_cuda
+from mylib.compat.patching._origins import LIBRARIES
 from mylib.compat.patching._patches import Change, patches, replaces
 from mylib.compat.patching._redirect import Unreachable
+from mylib.compat.patching._releases import OLDEST
 
 __all__ = [
     "HALVES",
@@ -96,11 +98,12 @@ __all__ = [
 
 Original = Callable[..., Any]
 
-LIBRARIES = [found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_")]
+LIBRARIES += [found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_")]
 
 
 def load(library: str) -> None:
-    importlib.import_module(f"{__name__}.{library}")
+    client = importlib.import_module(f"{__name__}.{library}")
+    OLDEST[library] = getattr(client, "OLDEST_RELEASE", "0")
 
 
 def require(covered: object, otherwise: str) -> None:

@@ -22,6 +22,7 @@ from mylib.compat import clients, extensions
 from mylib.compat._accelerate import accelerate
 from mylib.compat._log import Log
 from mylib.compat._routing import ROUTER
+from mylib.compat.report._text import text_of
 
 _FLAGS = {
     "report": "print the report of all its processes at the end",
@@ -56,7 +57,7 @@ def main(words: list[str]) -> int:
                 log.merge(pickle.loads(stored))
     if not log.switched:
         log.unreached["the program"] = f"it imported none of {', '.join(clients.LIBRARIES)}"
-    print(log.report([]))
+    print(text_of(log))
     return status if status >= 0 else 128 - status
 
 

@@ -1,17 +1,16 @@
 """What a client declares: reversible changes to the modules of another library."""
 
-import dataclasses
 import fnmatch
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from mylib.compat._log import Log
-from mylib.compat._pair import Arguments, Correction, Pair
-from mylib.compat._routing import Route
+from mylib.compat._pair import Arguments, Correction
 from mylib.compat.checking._probe import Sample
-from mylib.compat.patching._redirect import Parameters, Undo, Unreachable, copy_of, globals_used_by, redirect
+from mylib.compat.patching._redirect import Lacking, Undo
+from mylib.compat.patching._replacement import Replacement, without_the_users_wrappers
 
 Probe = Callable[[Sample, Any], Iterable[Arguments]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -24,6 +23,8 @@ class Change(NamedTuple):
     """What it changes. Changes with one place are installed once, and undone when the last holder lets go."""
     install: Callable[[], Undo]
     """It may raise `Unreachable`."""
+    aliases: tuple[str, ...] = ()
+    """Other full names by which `only` and `skip` know it."""
 
 
 class Patch(NamedTuple):
@@ -32,16 +33,18 @@ class Patch(NamedTuple):
     changes: Callable[[ModuleType, Log], Iterable[Change]]
     path: str = ""
     in_models: bool = False
+    names: tuple[str, ...] = ()
+    """Patterns for the full names of what it changes."""
 
 
 PATCHES: list[Patch] = []
 
 
-def patches(modules: str) -> Callable[[_Function], _Function]:
+def patches(modules: str, names: Iterable[str] = ()) -> Callable[[_Function], _Function]:
     """For changes that `replaces` cannot make. The decorated function is a `Patch.changes`."""
 
     def register(changes: _Function) -> _Function:
-        PATCHES.append(Patch(modules, changes))
+        PATCHES.append(Patch(modules, changes, names=tuple(names)))
         return changes
 
     return register
@@ -99,22 +102,29 @@ def replaces(
             "corrects": corrects,
             "compared_as": compared_as,
         }
-        replacing = _Replacement(replacement, Parameters(replacement), probe, name, settings)
+        replacing = Replacement(replacement, probe, name, keeps, bypasses, in_models, settings)
 
         def changes(module: ModuleType, log: Log) -> Iterator[Change]:
             if export_only and not log.export:
                 return
             found = list(_find(module, path))
             for owner, found_path, function in found:
-                label = f"{module.__name__}.{found_path}"
-                yield Change(label, function, functools.partial(replacing.install, label, owner, function))
+                label, function = f"{module.__name__}.{found_path}", without_the_users_wrappers(function)
+                at_home = f"{getattr(function, '__module__', '')}.{found_path}"
+                aliases = (at_home, name or label, *([label.rpartition(".")[0]] if "." in found_path else []))
+                yield Change(label, function, functools.partial(replacing.install, label, owner, function), aliases)
             if not found and module.__name__ == modules and "*" not in path:
-                log.unreached[f"{modules}.{path}"] = "this version lacks it"
+                yield Change(f"{modules}.{path}", None, _lacking, (name,) if name else ())
 
-        PATCHES.append(Patch(modules, changes, path, in_models))
+        names = (f"{modules}.{path}", *([name] if name else []))
+        PATCHES.append(Patch(modules, changes, path, in_models, names))
         return replacement
 
     return register
+
+
+def _lacking() -> Undo:
+    raise Lacking("this version lacks it")
 
 
 def _find(module: ModuleType, path: str) -> Iterator[tuple[Any, str, Any]]:
@@ -131,44 +141,3 @@ def _find(module: ModuleType, path: str) -> Iterator[tuple[Any, str, Any]]:
     for prefix, owner in owners.items():
         if (found := vars(owner).get(name)) is not None:
             yield owner, prefix + name, found.__func__ if isinstance(found, (staticmethod, classmethod)) else found
-
-
-@dataclasses.dataclass
-class _Replacement:
-    function: Callable[..., Any]
-    parameters: Parameters
-    probe: Probe
-    name: str | None
-    settings: dict[str, Any]
-
-    def install(self, label: str, owner: Any, function: Any) -> Undo:
-        if not isinstance(function, FunctionType):
-            raise Unreachable(f"it is a {type(function).__name__} here, not a Python function")
-        original, replacement = copy_of(function), self.function
-        parameters = Parameters(original)
-        parameters.require_served_by(self.parameters)
-
-        def ours(arguments: Arguments) -> Any:
-            return replacement(lambda **changed: theirs({**arguments, **changed}), **arguments)
-
-        def theirs(arguments: Arguments) -> Any:
-            # By position where it can: a decorator may look for `self` there.
-            rest = {key: value for key, value in arguments.items() if key not in parameters.positional}
-            return original(*[arguments[key] for key in parameters.positional], **rest)
-
-        def probes() -> Iterator[Arguments]:
-            for call in self.probe(Sample(), owner):
-                known = {key: value for key, value in call.items() if parameters.takes_any or key in parameters.names}
-                yield {**parameters.defaults, **known}
-
-        def surroundings() -> tuple[object, ...]:
-            members = vars(owner).values() if isinstance(owner, type) else ()
-            return replacement, original.__code__, *members, *globals_used_by(original)
-
-        route = Route(Pair(label, self.name or label, ours, theirs, probes, surroundings, **self.settings))
-
-        def handle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            arguments = parameters.bind(args, kwargs)
-            return original(*args, **kwargs) if arguments is None else route(arguments)
-
-        return redirect(function, original, handle)
