@@ -3,7 +3,7 @@
 from mylib.compat._accelerate import Acceleration, accelerate, undo_all
 from mylib.compat._log import Difference, DifferenceWarning, OutOfReachWarning
 from mylib.compat._pair import NotSwitchedError
-from mylib.compat.extensions import provide
+from mylib.compat.extensions import Provision, provide
 
 __all__ = [
     "Acceleration",
@@ -11,6 +11,7 @@ __all__ = [
     "DifferenceWarning",
     "NotSwitchedError",
     "OutOfReachWarning",
+    "Provision",
     "accelerate",
     "provide",
     "undo_all",

@@ -85,7 +85,7 @@ class Acceleration:
         """What ran on mylib and for how long, what was left to the original and why, and any differences."""
         live = self._log in ROUTER.logs
         waiting = [f"{module}, unless a real one is found" for module in extensions.waiting()]
-        self._log.provided = extensions.standing_in() + waiting
+        self._log.provided = extensions.in_use() + waiting
         return text_of(self._log, [name for name in clients.LIBRARIES if live and name not in sys.modules], not live)
 
 

@@ -131,3 +131,23 @@ def test_run_provides_what_is_missing(site):
     command = [sys.executable, "-m", "mylib", "run", "--report", site / "program.py"]
     result = subprocess.run(command, cwd=PROJECT_ROOT, stdout=subprocess.PIPE, text=True, check=True)
     assert f"Provided by mylib:\n  {DETR}\n  groundingdino._C\n" in result.stdout
+
+
+def test_undo_gives_the_library_its_own_functions_back(site):
+    finders, arguments = list(sys.meta_path), ms_deform_attn.problem([(3, 5)]).values()
+    with provide("groundingdino"):
+        attend = importlib.import_module(GROUNDING_DINO).multi_scale_deformable_attn_pytorch
+        assert isinstance(attend(*arguments), torch.Tensor)
+    assert attend(*arguments) == "its own" and sys.meta_path == finders
+    with pytest.raises(ImportError):
+        importlib.import_module("groundingdino._C")
+
+
+def test_an_installed_function_that_was_edited_is_not_replaced(site):
+    (site / "groundingdino-1.0.dist-info").mkdir()
+    (site / "groundingdino-1.0.dist-info/METADATA").write_text("Name: groundingdino\nVersion: 1.0\n")
+    (site / "groundingdino-1.0.dist-info/RECORD").write_text(f"{GROUNDING_DINO.replace('.', '/')}.py,sha256=other,1\n")
+    provide("groundingdino")
+    attend = importlib.import_module(GROUNDING_DINO).multi_scale_deformable_attn_pytorch
+    with pytest.warns(mylib.compat.OutOfReachWarning, match="has been edited"):
+        assert attend(*ms_deform_attn.problem([(3, 5)]).values()) == "its own"

@@ -10,7 +10,6 @@ import contextlib
 import json
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -19,9 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from mylib.compat import clients, extensions
-from mylib.compat._accelerate import accelerate
+from mylib.compat._accelerate import accelerate, names_in
 from mylib.compat._log import Log
 from mylib.compat._routing import ROUTER
+from mylib.compat.launcher._program import command_for, wait_for
 from mylib.compat.report._text import text_of
 
 _FLAGS = {
@@ -29,50 +29,55 @@ _FLAGS = {
     "check": "also run the original on every call, and compare",
     "cuda": "also switch CUDA tensors",
     "export": "let torch.export record mylib's operators",
+    "strict": "make a call that would be left to the original raise an error",
 }
+_LISTS = {"only": "switch only these libraries or functions", "skip": "leave these libraries or functions as they are"}
 
 
 def main(words: list[str]) -> int:
     """Returns the program's exit status."""
     parser = argparse.ArgumentParser(
         "python -m mylib run",
-        usage="%(prog)s [options] (script.py | -m module) [arguments ...]",
-        description="Runs a Python program, and the Python processes that it starts, under mylib.accelerate().",
+        usage="%(prog)s [options] (script.py | -m module | command) [arguments ...]",
+        description="Runs a program, and the Python processes that it starts, under mylib.accelerate().",
         allow_abbrev=False,
     )
     for flag, meaning in _FLAGS.items():
         parser.add_argument(f"--{flag}", action="store_true", help=meaning)
-    start = next((i for i, word in enumerate(words) if not word.startswith("--") and word != "-h"), len(words))
+    for option, meaning in _LISTS.items():
+        parser.add_argument(
+            f"--{option}", action="extend", type=lambda text: text.split(","), metavar="A,B", help=meaning
+        )
+    start = 0
+    while start < len(words) and (words[start].startswith("--") or words[start] == "-h"):
+        start += 1 + (words[start][2:] in _LISTS)
     options, program = vars(parser.parse_args(words[:start])), words[start:]
-    if program in ([], ["-m"]):
-        parser.error("name a script, or a module after -m")
-    command = [sys.executable, *program]
+    try:
+        for option in filter(options.get, _LISTS):
+            names_in(f"--{option}", options[option])
+        command = command_for(program)
+    except ValueError as error:
+        parser.error(str(error).removeprefix("accelerate: "))
     if not options.pop("report"):
-        os.execve(sys.executable, command, _environment(options, None))
+        os.execve(command[0], command, _environment(options, None))
     with tempfile.TemporaryDirectory(prefix="mylib-", ignore_cleanup_errors=True) as folder:
-        status = _wait_for(subprocess.Popen(command, env=_environment(options, folder), close_fds=False))
+        status = wait_for(subprocess.Popen(command, env=_environment(options, folder), close_fds=False))
         log = Log(check=options["check"])
         for path in sorted(Path(folder).iterdir()):
             if stored := path.read_bytes():
                 log.merge(pickle.loads(stored))
-    if not log.switched:
-        log.unreached["the program"] = f"it imported none of {', '.join(clients.LIBRARIES)}"
+    if not log.unreached:
+        log.unreached["the program"] = f"in this Python environment it imported none of {', '.join(clients.LIBRARIES)}"
     print(text_of(log))
     return status if status >= 0 else 128 - status
 
 
-def _environment(options: dict[str, bool], folder: str | None) -> dict[str, str]:
+def _environment(options: dict[str, Any], folder: str | None) -> dict[str, str]:
     libraries = [*clients.LIBRARIES, *extensions.EXTENSIONS]
     settings: dict[str, Any] = {"options": options, "logs": folder, "libraries": libraries, "prefix": sys.prefix}
     settings["extensions"] = [extension.module for extension in extensions.EXTENSIONS.values()]
     paths = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
     return {**os.environ, "MYLIB_RUN": json.dumps(settings), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-
-
-def _wait_for(process: subprocess.Popen[bytes]) -> int:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to the program too
-    signal.signal(signal.SIGTERM, lambda number, frame: process.send_signal(number))
-    return process.wait()
 
 
 def start(settings: dict[str, Any]) -> None:
@@ -85,7 +90,7 @@ def start(settings: dict[str, Any]) -> None:
     def save() -> None:
         if writing.acquire(blocking=False):
             try:
-                log.provided = extensions.standing_in()
+                log.provided = extensions.in_use()
                 # Never truncated, so that a kill leaves a whole log. A pickle knows where it ends.
                 file = os.open(Path(settings["logs"], str(os.getpid())), os.O_WRONLY | os.O_CREAT, 0o600)
                 os.write(file, pickle.dumps(log))

@@ -1,7 +1,8 @@
 """Python imports this as it starts, in each process of `python -m mylib run`.
 
-It waits for the first import of a library that mylib switches or stands in for. Until then torch is not loaded, so
-helper processes start as fast as ever, and what a program puts in the environment before it imports torch still counts.
+It waits for the first import of a library that mylib switches, or of an extension that it provides. Until then torch
+is not loaded, so helper processes start as fast as ever, and what a program puts in the environment before it imports
+torch still counts.
 """
 
 import importlib.machinery
