@@ -13,6 +13,7 @@ from support.released_code import bypassed_code
 from support.toy_library import core, switch
 
 import mylib
+from benchmarks.cases._ultralytics import import_ultralytics
 from mylib.compat import OutOfReachWarning
 from mylib.compat.patching import _releases
 
@@ -298,7 +299,7 @@ def test_torchvisions_batched_nms_calls_the_users_nms(monkeypatch):
 
 
 def test_ultralytics_calls_the_users_nms(monkeypatch):
-    suppress = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
+    suppress = import_ultralytics("utils.nms").non_max_suppression
     head = torch.tensor([[9.0, 9, 4, 4, 0.9]] * 3).T[None]
     with mylib.accelerate(strict=True):
         assert len(suppress(head.clone())[0]) == 1

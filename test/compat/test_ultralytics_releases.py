@@ -12,8 +12,10 @@ from support.probes import import_patched_modules, run_probes
 from support.switched import assert_switched
 
 import mylib
+from benchmarks.cases._ultralytics import import_ultralytics
 
-ultralytics = pytest.importorskip("ultralytics")
+import_ultralytics("cfg")
+ultralytics = sys.modules["ultralytics"]
 RELEASE = tuple(map(int, ultralytics.__version__.split(".")[:3]))
 covered = pytest.mark.skipif(RELEASE < (8, 3, 200), reason="this release is not covered")
 
