@@ -112,13 +112,13 @@ def test_matching():
     [
         ("proposal_matcher", _utils.SSDMatcher(0.5), "a matcher of its own"),
         ("proposal_matcher", lambda overlaps: overlaps.argmin(0), None),
-        ("box_similarity", lambda truth, anchors: (truth[:, :1] - anchors[:, 0]).cos(), "a similarity of its own"),
+        ("box_similarity", lambda truth, anchors: (truth[:, :1] - anchors[:, 0]).cos(), "is not the library's own"),
     ],
 )
 def test_matching_by_other_rules_is_left_alone(name, own, reason):
     (anchors, targets), network = batch(), proposal_network()
     if reason is None:
-        own, reason = type("Own", (_utils.Matcher,), {"__call__": staticmethod(own)})(0.5, 0.5), "a matcher of its own"
+        own, reason = type("Own", (_utils.Matcher,), {"__call__": staticmethod(own)})(0.5, 0.5), "Own.__call__ is not"
     setattr(network, name, own)
     assert_left_alone(reason, lambda: network.assign_targets_to_anchors(anchors, targets))
 

@@ -197,7 +197,7 @@ def test_an_assigner_with_a_step_of_its_own_is_left_alone():
             return 1 / (1 + (truth - boxes).norm(dim=1))
 
     batch = as_ultralytics_takes(*training_batch([5], 96, 80))
-    declined(lambda: Nearest()(*batch), "Nearest, which has steps of its own")
+    declined(lambda: Nearest()(*batch), "Nearest.iou_calculation is not the library's own")
 
 
 def test_attention_of_rt_detr():

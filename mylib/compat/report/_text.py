@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from mylib.compat._log import Log
 
 _MAX_LISTED = 20
+_MAX_CLASSES = 3
 _WIDTH = 116
 
 
@@ -49,12 +50,19 @@ def _counted(reasons: Counter[str]) -> list[str]:
 
 
 def _by_library(labels: list[str]) -> list[str]:
-    """By the short names that `only` and `skip` take."""
-    names: dict[str, dict[str, None]] = {}
+    """By the short names that `only` and `skip` take. A method that several classes have stands without them."""
+    owners: dict[str, dict[str, set[str]]] = {}
     for label in labels:
-        parts = label.partition(" ")[0].replace("::", ".").split(".")
-        if not label.partition(" ")[0].endswith("_backward"):
-            is_method = len(parts) > 2 and not parts[-2].islower()
-            names.setdefault(parts[0], {})[".".join(parts[-1 - is_method :])] = None
-    lines = [f"{library}: {', '.join(found)}" for library, found in names.items()]
+        library, *rest = label.partition(" ")[0].replace("::", ".").split(".")
+        if not rest[-1].endswith("_backward"):
+            owner = f"{rest[-2]}." if len(rest) > 1 and not rest[-2].islower() else ""
+            owners.setdefault(library, {}).setdefault(rest[-1], set()).add(owner)
+
+    def short(name: str, classes: set[str]) -> list[str]:
+        return [name] if len(classes) > _MAX_CLASSES else [owner + name for owner in sorted(classes)]
+
+    lines = [
+        f"{library}: {', '.join(found for name, classes in names.items() for found in short(name, classes))}"
+        for library, names in owners.items()
+    ]
     return [part for line in lines for part in textwrap.wrap(line, _WIDTH, subsequent_indent="  ")]

@@ -70,7 +70,13 @@ def _prompt_batches(sample: Sample, owner: type) -> Iterator[Arguments]:
     yield {"self": pipeline, "model_inputs": inputs | sizes}
 
 
-@replaces("transformers.pipelines.mask_generation", "MaskGenerationPipeline._forward", _prompt_batches, eager_only=True)
+@replaces(
+    "transformers.pipelines.mask_generation",
+    "MaskGenerationPipeline._forward",
+    _prompt_batches,
+    eager_only=True,
+    keeps=["model"],
+)
 def _generate(original: Original, model_inputs: dict[str, Any], **rest: Any) -> Any:
     """`filter_masks` gets the route from `post_process_masks`, so no logits are stored at the image's size."""
     left = copy.copy(model_inputs)  # it takes items out, and must find them again after an error
