@@ -70,16 +70,30 @@ def _ranking(scores: Value) -> Value:
     return op.Where(is_nan, scalar(math.inf), finite)
 
 
-def nms(boxes: Value, scores: Value, iou_threshold: float, max_output: int | Value | None = None) -> Value:
+def _require_iou(operator: str, mode: str) -> None:
+    if mode != "iou":
+        raise NotImplementedError(f"mylib's {operator} has no ONNX form for mode={mode!r}, only for 'iou'")
+
+
+def nms(
+    boxes: Value, scores: Value, iou_threshold: float, max_output: int | Value | None = None, mode: str = "iou"
+) -> Value:
+    _require_iou("nms", mode)
     limit, ranking = _limit(boxes, max_output), op.Unsqueeze(_ranking(scores), ints(0, 1))
     rows = _select(op.Unsqueeze(boxes, ints(0)), ranking, limit, iou_threshold, None)
     return column(rows, 2)
 
 
 def batched_nms(
-    boxes: Value, scores: Value, idxs: Value, iou_threshold: float, max_output: int | Value | None = None
+    boxes: Value,
+    scores: Value,
+    idxs: Value,
+    iou_threshold: float,
+    max_output: int | Value | None = None,
+    mode: str = "iou",
 ) -> Value:
     """Each class is an image of its own. Moving the classes apart instead would round the coordinates."""
+    _require_iou("batched_nms", mode)
     limit, added = _limit(boxes, max_output), size_of(boxes, 0)
     # OpenVINO's Unique fails on nothing, so one box is added, which ranks last.
     boxes = op.Pad(cast(boxes, FLOAT), ints(0, 0, 1, 0))

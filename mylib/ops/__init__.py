@@ -16,6 +16,7 @@ from mylib.ops._detr import detr_losses, detr_matching_cost
 from mylib.ops._fast_nms import fast_nms
 from mylib.ops._focal_loss import sigmoid_focal_loss
 from mylib.ops._forwarded import attribute_of_ops
+from mylib.ops._fuse_boxes import fuse_boxes
 from mylib.ops._linear_assignment import linear_assignment
 from mylib.ops._mask_loss import assembled_mask_loss
 from mylib.ops._mask_routes import assemble_masks, mask_stability, resize_argmax, resize_masks
@@ -25,6 +26,7 @@ from mylib.ops._multiclass_nms import Detections, multiclass_nms
 from mylib.ops._multiscale_roi_align import MultiScaleRoIAlign, multiscale_roi_align
 from mylib.ops._new_empty_tensor import new_empty_tensor
 from mylib.ops._nms import batched_nms, nms
+from mylib.ops._nms_groups import nms_groups
 from mylib.ops._nms_rotated import nms_rotated
 from mylib.ops._number_forms import accept_number_forms
 from mylib.ops._paste_masks import paste_masks
@@ -71,6 +73,7 @@ __all__ = [
     "distance_box_iou_loss",
     "encode_rle",
     "fast_nms",
+    "fuse_boxes",
     "generalized_box_iou",
     "generalized_box_iou_loss",
     "linear_assignment",
@@ -85,6 +88,7 @@ __all__ = [
     "multiscale_roi_align",
     "new_empty_tensor",
     "nms",
+    "nms_groups",
     "nms_rotated",
     "paste_masks",
     "point_sample",

@@ -8,7 +8,9 @@ from mylib import _torch
 __all__ = ["batched_nms", "nms"]
 
 
-def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None = None) -> Tensor:
+def nms(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None = None, mode: str = "iou"
+) -> Tensor:
     """Keeps each box that no better kept box overlaps by an IoU above `iou_threshold`.
 
     Args:
@@ -16,15 +18,16 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | N
         scores: [N], of any floating dtype. Among equal scores the lower index is better.
         iou_threshold: a box is dropped when the IoU is strictly greater.
         max_output: stop after this many boxes. The result is that of `nms(...)[:max_output]`, found sooner.
+        mode: what the intersection is divided by: "iou" the union, "iof" the kept box's area, "ios" the smaller area.
 
     Returns:
         The int64 indices of the kept boxes, best first.
     """
-    return torch.ops.mylib.nms(boxes, scores, iou_threshold, max_output)
+    return torch.ops.mylib.nms(boxes, scores, iou_threshold, max_output, mode)
 
 
 def batched_nms(
-    boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float, max_output: int | None = None
+    boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float, max_output: int | None = None, mode: str = "iou"
 ) -> Tensor:
     """`nms` within each class: a box suppresses only boxes with the same value in `idxs`.
 
@@ -36,6 +39,7 @@ def batched_nms(
         idxs: [N] classes. Any values will do; they are only compared with each other.
         iou_threshold: a box is dropped when the IoU is strictly greater.
         max_output: stop after this many boxes, counted over all classes.
+        mode: as in `nms`.
 
     Returns:
         The int64 indices of the kept boxes of all classes, best first.
@@ -43,7 +47,7 @@ def batched_nms(
     if _is_known_empty(boxes):
         boxes, scores, idxs = boxes.new_empty(0, 4), boxes.new_empty(0, dtype=torch.float32), boxes.new_empty(0)
         iou_threshold = 0.0
-    return torch.ops.mylib.batched_nms(boxes, scores, idxs, iou_threshold, max_output)
+    return torch.ops.mylib.batched_nms(boxes, scores, idxs, iou_threshold, max_output, mode)
 
 
 def _is_known_empty(boxes: Tensor) -> bool:
@@ -68,14 +72,16 @@ def fake_kept_indices(boxes: Tensor, max_output: int | None) -> Tensor:
 
 
 @torch.library.register_fake("mylib::nms")
-def _nms_fake(boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None = None) -> Tensor:
-    torch.ops.mylib._check_nms("nms", boxes, False, scores, None, max_output)
+def _nms_fake(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None = None, mode: str = "iou"
+) -> Tensor:
+    torch.ops.mylib._check_nms("nms", boxes, False, scores, None, max_output, mode)
     return fake_kept_indices(boxes, max_output)
 
 
 @torch.library.register_fake("mylib::batched_nms")
 def _batched_nms_fake(
-    boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float, max_output: int | None = None
+    boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float, max_output: int | None = None, mode: str = "iou"
 ) -> Tensor:
-    torch.ops.mylib._check_nms("batched_nms", boxes, False, scores, idxs, max_output)
+    torch.ops.mylib._check_nms("batched_nms", boxes, False, scores, idxs, max_output, mode)
     return fake_kept_indices(boxes, max_output)

@@ -28,7 +28,7 @@ def _polygons(boxes: np.ndarray) -> np.ndarray:
     return shapely.polygons(np.stack([x + along * cos + across * sin, y - along * sin + across * cos], -1))
 
 
-def plain_iou(boxes1: Tensor, boxes2: Tensor, paired: bool = False) -> Tensor:
+def plain_iou(boxes1: Tensor, boxes2: Tensor, paired: bool = False, mode: str = "iou") -> Tensor:
     first, second = boxes1.detach().double(), boxes2.detach().double()
     if shapely is None:
         raise unittest.SkipTest("the reference for rotated IoU needs shapely")
@@ -49,5 +49,6 @@ def plain_iou(boxes1: Tensor, boxes2: Tensor, paired: bool = False) -> Tensor:
     shared = shapely.area(shapely.intersection(_polygons(pairs[:, 0].numpy()), _polygons(pairs[:, 1].numpy())))
     shared = torch.from_numpy(shared) * thinning
     ious = torch.where(finite, 0, math.nan).double()
-    ious[chosen] = (shared / (areas.sum(-1) - shared)).nan_to_num(0)
+    whole = {"iou": areas.sum(-1) - shared, "iof": areas[:, 0], "ios": areas.amin(-1)}[mode]
+    ious[chosen] = (shared / whole).nan_to_num(0)
     return ious

@@ -1,8 +1,9 @@
 from records import Draw, Record
-from records._nms import CHECK_SCHEMA, bad_selection_inputs, detections, plain_nms
+from records._nms import CHECK_SCHEMA, UNKNOWN_MODE, bad_selection_inputs, detections, plain_nms
 
 
 def sample(draw: Draw) -> dict:
+    """The other modes have no ONNX form or upstream operator, so the record of nms_groups draws them."""
     count = draw.count_up_to(6, 90, 6000)
     return {
         "boxes": detections(draw, count),
@@ -35,14 +36,15 @@ RECORDS = [
     Record(
         name="nms",
         schemas=(
-            "mylib::nms(Tensor boxes, Tensor scores, float iou_threshold, SymInt? max_output=None) -> Tensor",
+            "mylib::nms(Tensor boxes, Tensor scores, float iou_threshold, SymInt? max_output=None, "
+            'str mode="iou") -> Tensor',
             CHECK_SCHEMA,
         ),
         sample=sample,
         reference=plain_nms,
         data=("scores",),
         coordinates=("boxes",),
-        bad_inputs=bad_selection_inputs(4, has_idxs=False),
+        bad_inputs=(*bad_selection_inputs(4, has_idxs=False), UNKNOWN_MODE),
         torchvision=torchvision_nms,
         data_dependent_shape=True,
     ),
@@ -50,13 +52,13 @@ RECORDS = [
         name="batched_nms",
         schemas=(
             "mylib::batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold, "
-            "SymInt? max_output=None) -> Tensor",
+            'SymInt? max_output=None, str mode="iou") -> Tensor',
         ),
         sample=batched_sample,
         reference=plain_nms,
         data=("scores",),
         coordinates=("boxes",),
-        bad_inputs=bad_selection_inputs(4, has_idxs=True),
+        bad_inputs=(*bad_selection_inputs(4, has_idxs=True), UNKNOWN_MODE),
         torchvision=torchvision_batched_nms,
         data_dependent_shape=True,
     ),

@@ -177,10 +177,8 @@ at::Tensor mask_nms(const at::Tensor& masks, const at::Tensor& scores, double io
                     const std::optional<at::Tensor>& idxs, std::string_view mode_name) {
   const MaskSuppression rule{checks::check_mask_nms(masks, scores, idxs, mode_name), iou_threshold};
   const int64_t count = masks.size(0);
-  const at::Tensor values = in_compute_type(scores), labels = class_labels(idxs);
-  const Scratch<Scored> ranked(count);
-  with_compute_type(values.scalar_type(),
-                    [&](auto zero) { key_scores(values.const_data_ptr<decltype(zero)>(), count, ranked.data()); });
+  const at::Tensor labels = class_labels(idxs);
+  const Scratch<Scored> ranked = keyed_scores(scores);
   sort_by_key(ranked.data(), count);
   const Groups classes = group_by_label(ranked.data(), count, labels_or_null(labels));
 

@@ -33,7 +33,7 @@ template <typename T>
 Candidate<T> candidate_of(const NmsInput<T>& input, uint32_t index, uint32_t rank, double iou_threshold) {
   const Box<T>& box = input.boxes[index];
   if (input.shape_areas) return {box, input.shape_areas[index], rank};
-  return {box, is_proper(box) || iou_threshold < 0 ? area_of(box) : T(NAN), rank};
+  return {box, area_in_nms(box, iou_threshold < 0), rank};
 }
 
 }  // namespace
@@ -48,6 +48,15 @@ void key_scores(const double* scores, int64_t count, Scored* scored) {
   for (int64_t i = 0; i < count; ++i) wide[i] = {score_key(scores[i]), static_cast<uint32_t>(i)};
   sort_by_key(wide.data(), count);
   for (int64_t i = 0; i < count; ++i) scored[i] = {static_cast<uint32_t>(i), wide[i].index};
+}
+
+Scratch<Scored> keyed_scores(const at::Tensor& scores) {
+  const at::Tensor values = in_compute_type(scores);
+  Scratch<Scored> scored(values.numel());
+  with_compute_type(values.scalar_type(), [&](auto zero) {
+    key_scores(values.const_data_ptr<decltype(zero)>(), values.numel(), scored.data());
+  });
+  return scored;
 }
 
 Groups group_by_label(const Scored* scored, int64_t count, const int64_t* labels) {
@@ -100,6 +109,8 @@ void Selection<T>::select_classes(c10::function_ref<bool(int64_t&)> next) const 
   Suppression rule{iou_threshold_, max_output_};
   if (input.shapes_overlap) rule.shapes_overlap = ranks_overlap;
   rule.dropped_boxes_suppress = input.dropped_boxes_suppress;
+  rule.mode = input.mode;
+  rule.leaders = input.leaders;
 
   const Scratch<Candidate<T>> candidates(largest_class_);
   for (int64_t group; next(group);) {
@@ -111,6 +122,12 @@ void Selection<T>::select_classes(c10::function_ref<bool(int64_t&)> next) const 
     }
     with_isa([&](auto isa) { NmsKernels<isa(), T>::select(candidates.data(), size, rule, keep_.data()); });
   }
+}
+
+template <typename T>
+void Selection<T>::select_all_classes() const {
+  const auto work = [&](TaskQueue& tasks) { select_classes([&](int64_t& group) { return tasks.next(group); }); };
+  parallel_workers(classes(), work, is_worth_threads());
 }
 
 template <typename T>
@@ -130,10 +147,7 @@ template <typename T>
 int64_t select_among(Scored* scored, int64_t count, const NmsInput<T>& input, double iou_threshold,
                      int64_t max_output) {
   const Selection<T> selection(scored, count, input, iou_threshold, max_output);
-  const auto work = [&](TaskQueue& tasks) {
-    selection.select_classes([&](int64_t& group) { return tasks.next(group); });
-  };
-  parallel_workers(selection.classes(), work, selection.is_worth_threads());
+  selection.select_all_classes();
   return selection.move_survivors_to_front();
 }
 
@@ -189,10 +203,7 @@ template <typename T>
 at::Tensor kept_indices(const NmsInput<T>& input, const at::Tensor& scores, double iou_threshold,
                         std::optional<int64_t> max_output) {
   const int64_t count = scores.numel(), limit = output_limit(max_output, count);
-  const Scratch<Scored> scored(count);
-  const at::Tensor values = in_compute_type(scores);
-  with_compute_type(values.scalar_type(),
-                    [&](auto zero) { key_scores(values.const_data_ptr<decltype(zero)>(), count, scored.data()); });
+  const Scratch<Scored> scored = keyed_scores(scores);
   const int64_t kept = select_from_the_top(scored.data(), count, limit, [&](Scored* best, int64_t size) {
     return select_among(best, size, input, iou_threshold, limit);
   });
@@ -204,5 +215,22 @@ at::Tensor kept_indices(const NmsInput<T>& input, const at::Tensor& scores, doub
 
 template at::Tensor kept_indices(const NmsInput<float>&, const at::Tensor&, double, std::optional<int64_t>);
 template at::Tensor kept_indices(const NmsInput<double>&, const at::Tensor&, double, std::optional<int64_t>);
+
+template <typename T>
+at::Tensor leader_indices(NmsInput<T> input, const at::Tensor& scores, double iou_threshold) {
+  const int64_t count = scores.numel();
+  const Scratch<Scored> scored = keyed_scores(scores);
+  const Scratch<uint32_t> leaders(count);
+  std::iota(leaders.data(), leaders.data() + count, 0u);
+  input.leaders = leaders.data();
+  Selection<T>(scored.data(), count, input, iou_threshold, count).select_all_classes();
+  at::Tensor indices = empty_output({count}, at::kLong);
+  int64_t* leader_of = indices.mutable_data_ptr<int64_t>();
+  for (int64_t rank = 0; rank < count; ++rank) leader_of[scored[rank].index] = scored[leaders[rank]].index;
+  return indices;
+}
+
+template at::Tensor leader_indices(NmsInput<float>, const at::Tensor&, double);
+template at::Tensor leader_indices(NmsInput<double>, const at::Tensor&, double);
 
 }  // namespace mylib::cpu

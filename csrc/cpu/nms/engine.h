@@ -1,4 +1,4 @@
-// The steps that nms, batched_nms, multiclass_nms, nms_rotated and fast_nms share.
+// The steps that nms, batched_nms, multiclass_nms, nms_rotated, nms_groups and fast_nms share.
 //
 // Candidates are radix-sorted by score and split by class, and the classes go to threads, which run simd/nms.cpp. With
 // `max_output`, only the best few candidates are selected from, and that set is widened if too few of them survive.
@@ -25,6 +25,9 @@ using Scored = Keyed<uint32_t>;
 void key_scores(const float* scores, int64_t count, Scored* scored);
 void key_scores(const double* scores, int64_t count, Scored* scored);
 
+// `key_scores` of a tensor of any floating dtype.
+Scratch<Scored> keyed_scores(const at::Tensor& scores);
+
 // Positions sorted by label, those of one label in their first order, and where each label's run starts and ends.
 struct Groups {
   Scratch<uint32_t> order;
@@ -44,6 +47,8 @@ struct NmsInput {
   const T* shape_areas = nullptr;  // NaN for a shape that takes no part
   c10::function_ref<bool(uint32_t, uint32_t)> shapes_overlap = {};
   bool dropped_boxes_suppress = false;  // Fast NMS
+  OverlapMode mode = OverlapMode::kUnion;
+  uint32_t* leaders = nullptr;  // as in Suppression
 };
 
 // Suppression among all of `scored`. Moves the survivors to its front, best first, and returns how many they are.
@@ -61,6 +66,9 @@ class Selection {
 
   // Selects in each class that `next` gives, until it returns false. Threads may do so for different classes at once.
   void select_classes(c10::function_ref<bool(int64_t&)> next) const;
+
+  // The same for every class, on as many threads as are worth it.
+  void select_all_classes() const;
 
   int64_t move_survivors_to_front() const;
 
@@ -104,5 +112,9 @@ int64_t select_from_the_top(Scored* scored, int64_t count, int64_t max_output,
 template <typename T>
 at::Tensor kept_indices(const NmsInput<T>& input, const at::Tensor& scores, double iou_threshold,
                         std::optional<int64_t> max_output);
+
+// The whole of nms_groups: for each box, the index of the best kept box that suppresses it, or its own.
+template <typename T>
+at::Tensor leader_indices(NmsInput<T> input, const at::Tensor& scores, double iou_threshold);
 
 }  // namespace mylib::cpu

@@ -12,20 +12,25 @@
 namespace mylib::cpu {
 namespace {
 
+enum class Task { kGreedy, kFast, kGroups };
+
 // A call's arguments, checked, but for the boxes.
 struct Selection {
   const at::Tensor& scores;
   const std::optional<at::Tensor>& idxs;
   double iou_threshold;
   std::optional<int64_t> max_output;
-  bool dropped_boxes_suppress = false;
+  OverlapMode mode = OverlapMode::kUnion;
+  Task task = Task::kGreedy;
 
   // `bound` is an IoU that the input's boxes exceed whenever their shapes overlap.
   template <typename T>
   at::Tensor among(NmsInput<T> input, double bound) const {
     const at::Tensor labels = class_labels(idxs);
     input.labels = labels_or_null(labels);
-    input.dropped_boxes_suppress = dropped_boxes_suppress;
+    input.dropped_boxes_suppress = task == Task::kFast;
+    input.mode = mode;
+    if (task == Task::kGroups) return leader_indices(input, scores, bound);
     return kept_indices(input, scores, bound, max_output);
   }
 
@@ -49,7 +54,7 @@ struct Selection {
     }
     const bool boxes_are_double = boxes.scalar_type() == at::kDouble;
     const auto overlap = [&](uint32_t kept, uint32_t candidate) {
-      return rounded_iou(rotated_iou(shapes[kept], shapes[candidate]), boxes_are_double) > iou_threshold;
+      return rounded_iou(rotated_iou(shapes[kept], shapes[candidate], mode), boxes_are_double) > iou_threshold;
     };
     return among(NmsInput<double>{envelopes.data(), nullptr, areas.data(), overlap}, iou_threshold);
   }
@@ -75,15 +80,15 @@ struct Selection {
 };
 
 at::Tensor nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold,
-               std::optional<int64_t> max_output) {
-  checks::check_nms("nms", boxes, 4, scores, std::nullopt, max_output);
-  return Selection{scores, std::nullopt, iou_threshold, max_output}.by_iou(boxes);
+               std::optional<int64_t> max_output, std::string_view mode_name) {
+  const OverlapMode mode = checks::check_nms("nms", boxes, 4, scores, std::nullopt, max_output, mode_name);
+  return Selection{scores, std::nullopt, iou_threshold, max_output, mode}.by_iou(boxes);
 }
 
 at::Tensor batched_nms(const at::Tensor& boxes, const at::Tensor& scores, const at::Tensor& idxs, double iou_threshold,
-                       std::optional<int64_t> max_output) {
-  checks::check_nms("batched_nms", boxes, 4, scores, idxs, max_output);
-  return Selection{scores, idxs, iou_threshold, max_output}.by_iou(boxes);
+                       std::optional<int64_t> max_output, std::string_view mode_name) {
+  const OverlapMode mode = checks::check_nms("batched_nms", boxes, 4, scores, idxs, max_output, mode_name);
+  return Selection{scores, idxs, iou_threshold, max_output, mode}.by_iou(boxes);
 }
 
 at::Tensor nms_rotated(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold,
@@ -92,10 +97,17 @@ at::Tensor nms_rotated(const at::Tensor& boxes, const at::Tensor& scores, double
   return Selection{scores, idxs, iou_threshold, max_output}.by_rotated_iou(boxes);
 }
 
+at::Tensor nms_groups(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold,
+                      const std::optional<at::Tensor>& idxs, std::string_view mode_name) {
+  const OverlapMode mode = checks::check_nms_groups(boxes, scores, idxs, mode_name);
+  const Selection selection{scores, idxs, iou_threshold, std::nullopt, mode, Task::kGroups};
+  return are_rotated(boxes) ? selection.by_rotated_iou(boxes) : selection.by_iou(boxes);
+}
+
 at::Tensor fast_nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold,
                     const std::optional<at::Tensor>& idxs, std::optional<int64_t> max_output, std::string_view metric) {
   const NmsMetric kind = checks::check_fast_nms(boxes, scores, idxs, max_output, metric);
-  const Selection selection{scores, idxs, iou_threshold, max_output, /*dropped_boxes_suppress=*/true};
+  const Selection selection{scores, idxs, iou_threshold, max_output, OverlapMode::kUnion, Task::kFast};
   if (kind == NmsMetric::kIou) return selection.by_iou(boxes);
   if (kind == NmsMetric::kRotatedIou) return selection.by_rotated_iou(boxes);
   const at::Tensor rows = in_compute_type(boxes);
@@ -110,6 +122,7 @@ TORCH_LIBRARY_IMPL(mylib, CPU, m) {
   m.impl("nms", TORCH_FN(nms));
   m.impl("batched_nms", TORCH_FN(batched_nms));
   m.impl("nms_rotated", TORCH_FN(nms_rotated));
+  m.impl("nms_groups", TORCH_FN(nms_groups));
   m.impl("fast_nms", TORCH_FN(fast_nms));
 }
 

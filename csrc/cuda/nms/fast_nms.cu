@@ -15,13 +15,10 @@ constexpr int kMostBlocksPerSlice = 16;
 template <typename BoxShape>
 struct ByIou {
   using Shape = BoxShape;
-  ThresholdFor<Shape> threshold;
-  bool boxes_are_double;
+  OverlapTest<Shape> overlaps;
 
   __device__ Shape shape(const void* shapes, int64_t index) const { return static_cast<const Shape*>(shapes)[index]; }
-  __device__ bool operator()(const Shape& a, const Shape& b) const {
-    return overlap(a, b, threshold, boxes_are_double);
-  }
+  __device__ bool operator()(const Shape& a, const Shape& b) const { return overlaps(a, b); }
 };
 
 template <typename T>
@@ -83,7 +80,7 @@ void launch_drop_overlapped(Stream stream, const NmsLists& list, bool by_probiou
   }
   with_shape(list.kind, [&](auto shape) {
     using Shape = decltype(shape);
-    run(ByIou<Shape>{iou_threshold_as<ThresholdFor<Shape>>(list.iou_threshold), list.boxes_are_double});
+    run(ByIou<Shape>{OverlapTest<Shape>(list)});
   });
 }
 

@@ -1,4 +1,4 @@
-// nms, batched_nms, nms_rotated and multiclass_nms, which share one selection, and fast_nms.
+// nms, batched_nms, nms_rotated, nms_groups and multiclass_nms, which share one selection, and fast_nms.
 #include "cuda/nms/nms.h"
 
 #include <torch/library.h>
@@ -7,7 +7,6 @@
 #include "cuda/boxes/rotated_boxes.h"
 #include "cuda/nms/fast_nms.h"
 #include "cuda/nms/order.h"
-#include "cuda/nms/ranking.h"
 #include "ops/nms/arguments.h"
 #include "ops/nms/checks.h"
 
@@ -18,93 +17,119 @@ ShapeKind upright_kind(const at::Tensor& boxes) {
   return boxes.scalar_type() == at::kDouble ? ShapeKind::kDoubleBox : ShapeKind::kFloatBox;
 }
 
-// The order of the scores above the threshold in each of `lists`, and how many those are.
-std::tuple<at::Tensor, at::Tensor> best_above(Stream stream, const NmsLists& lists, const at::Tensor& scores,
-                                              double threshold) {
-  const at::Tensor values = in_compute_type(scores);
-  const at::Tensor order = values.new_empty({lists.lists, lists.length}, at::kLong);
-  const at::Tensor counts = values.new_zeros({lists.lists}, at::kInt);
-  const Ranking ranking{lists.lists,
-                        lists.length,
-                        values.const_data_ptr(),
-                        values.scalar_type() == at::kDouble,
-                        score_threshold_as(scores.scalar_type(), threshold),
-                        order.mutable_data_ptr<int64_t>(),
-                        static_cast<uint32_t*>(counts.mutable_data_ptr())};
-  const at::Tensor workspace = values.new_empty({ranking_workspace_bytes(ranking)}, at::kByte);
-  launch_ranking(stream, ranking, workspace.mutable_data_ptr());
-  return {order, counts};
+// Whether one block a list will do. The rotated IoU is too much work for it, and so is a long list whose output never
+// fills. A list of pairs of box and class only looks long: a score threshold leaves few of them.
+bool is_short_output(const NmsLists& lists) {
+  const int64_t longest = lists.classes == 1 ? 128 : 1024;
+  return lists.order && !lists.leaders && lists.kind != ShapeKind::kRotatedBox && lists.max_output <= longest;
 }
 
-// Fills the `kept` and `counts` of `lists`.
-void select_in_order(Stream stream, NmsLists lists, const at::Tensor& order, const at::Tensor& ranked = {}) {
-  lists.order = order.const_data_ptr<int64_t>();
-  lists.ranked = ranked.defined() ? static_cast<const uint32_t*>(ranked.const_data_ptr()) : nullptr;
-  const at::Tensor workspace = order.new_empty({nms_workspace_bytes(lists)}, at::kByte);
-  launch_nms(stream, lists, workspace.mutable_data_ptr());
+// Fills the results of `lists`.
+void select_greedily(Stream stream, const NmsLists& lists, const at::Tensor& beside) {
+  const bool is_short = is_short_output(lists);
+  const int64_t bytes = is_short ? short_output_workspace_bytes(lists) : chunks_workspace_bytes(lists);
+  const at::Tensor workspace = beside.new_empty({bytes}, at::kByte);
+  (is_short ? launch_short_output : launch_chunks)(stream, lists, workspace.mutable_data_ptr());
 }
 
-void drop_all_overlapped(Stream stream, NmsLists list, const at::Tensor& order, bool by_probiou) {
-  list.order = order.const_data_ptr<int64_t>();
-  const at::Tensor dropped = order.new_zeros({list.length}, at::kInt);
-  launch_drop_overlapped(stream, list, by_probiou, dropped.mutable_data_ptr<int32_t>());
-  const at::Tensor places = dropped.eq(0).cumsum(0);
-  launch_keep_undropped(stream, list, dropped.const_data_ptr<int32_t>(), places.const_data_ptr<int64_t>());
-}
-
-// The arguments are checked already.
-at::Tensor select_boxes(const at::Tensor& boxes, NmsMetric metric, const at::Tensor& scores,
-                        const std::optional<at::Tensor>& idxs, double iou_threshold, std::optional<int64_t> max_output,
-                        bool dropped_boxes_suppress = false) {
-  const bool rotated = metric == NmsMetric::kRotatedIou;
-  const DeviceGuard guard(boxes);
-  const at::Tensor kept = boxes.new_empty({output_limit(max_output, boxes.size(0))}, at::kLong);
-  if (kept.numel() == 0) return kept;
-  const at::Tensor shapes = rotated ? rotated_boxes(guard.stream(), boxes) : in_compute_type(boxes);
-  const at::Tensor labels = class_labels(idxs), count = kept.new_empty({1});
-
-  NmsLists lists{};
-  lists.lists = lists.candidates_per_shape = lists.classes = 1;
-  lists.length = boxes.size(0);
-  lists.kind = rotated ? ShapeKind::kRotatedBox : upright_kind(boxes);
-  lists.shapes = shapes.const_data_ptr();
-  lists.labels = labels_or_null(labels);
-  lists.iou_threshold = iou_threshold;
-  lists.boxes_are_double = boxes.scalar_type() == at::kDouble;
-  lists.max_output = kept.numel();
-  lists.kept = kept.mutable_data_ptr<int64_t>();
-  lists.counts = count.mutable_data_ptr<int64_t>();
-  const at::Tensor order = best_first(guard.stream(), scores);
-  if (dropped_boxes_suppress) {
-    drop_all_overlapped(guard.stream(), lists, order, metric == NmsMetric::kProbIou);
-  } else {
-    select_in_order(guard.stream(), lists, order);
+// A call that selects from one list of boxes. Its arguments are checked already.
+class OneList {
+ public:
+  OneList(const at::Tensor& boxes, NmsMetric metric, OverlapMode mode, const at::Tensor& scores,
+          const std::optional<at::Tensor>& idxs, double iou_threshold, std::optional<int64_t> max_output)
+      : guard_(boxes),
+        metric_(metric),
+        scores_(scores),
+        labels_(class_labels(idxs)),
+        kept_(boxes.new_empty({output_limit(max_output, boxes.size(0))}, at::kLong)),
+        count_(kept_.new_empty({1})) {
+    if (kept_.numel() == 0) return;
+    const bool rotated = metric == NmsMetric::kRotatedIou;
+    shapes_ = rotated ? rotated_boxes(guard_.stream(), boxes) : in_compute_type(boxes);
+    list_.lists = list_.candidates_per_shape = list_.classes = 1;
+    list_.length = boxes.size(0);
+    list_.kind = rotated ? ShapeKind::kRotatedBox : upright_kind(boxes);
+    list_.shapes = shapes_.const_data_ptr();
+    list_.labels = labels_or_null(labels_);
+    list_.iou_threshold = iou_threshold;
+    list_.mode = mode;
+    list_.boxes_are_double = boxes.scalar_type() == at::kDouble;
+    list_.max_output = kept_.numel();
+    list_.kept = kept_.mutable_data_ptr<int64_t>();
+    list_.counts = count_.mutable_data_ptr<int64_t>();
   }
-  return kept.resize_({guard.read_back(lists.counts)});
-}
+
+  at::Tensor kept_by_greedy_nms() {
+    if (kept_.numel() == 0) return kept_;
+    select();
+    return kept_.resize_({guard_.read_back(list_.counts)});
+  }
+
+  at::Tensor leaders() {
+    const at::Tensor leaders = kept_.new_empty(kept_.sizes());
+    list_.leaders = leaders.mutable_data_ptr<int64_t>();
+    if (leaders.numel() > 0) select();
+    return leaders;
+  }
+
+  at::Tensor kept_by_fast_nms() {
+    if (kept_.numel() == 0) return kept_;
+    const at::Tensor order = best_first(guard_.stream(), scores_), dropped = order.new_zeros({list_.length}, at::kInt);
+    list_.order = order.const_data_ptr<int64_t>();
+    launch_drop_overlapped(guard_.stream(), list_, metric_ == NmsMetric::kProbIou, dropped.mutable_data_ptr<int32_t>());
+    const at::Tensor places = dropped.eq(0).cumsum(0);
+    launch_keep_undropped(guard_.stream(), list_, dropped.const_data_ptr<int32_t>(), places.const_data_ptr<int64_t>());
+    return kept_.resize_({guard_.read_back(list_.counts)});
+  }
+
+ private:
+  void select() {
+    const at::Tensor scores = in_compute_type(scores_);
+    at::Tensor order;
+    if (list_.length <= kMostUnranked && scores.scalar_type() == at::kFloat) {
+      list_.scores = scores.const_data_ptr<float>();
+    } else {
+      order = best_first(guard_.stream(), scores);
+      list_.order = order.const_data_ptr<int64_t>();
+    }
+    select_greedily(guard_.stream(), list_, kept_);
+  }
+
+  DeviceGuard guard_;
+  NmsMetric metric_;
+  at::Tensor scores_, labels_, kept_, count_, shapes_;
+  NmsLists list_{};
+};
 
 at::Tensor nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold,
-               std::optional<int64_t> max_output) {
-  checks::check_nms("nms", boxes, 4, scores, std::nullopt, max_output);
-  return select_boxes(boxes, NmsMetric::kIou, scores, std::nullopt, iou_threshold, max_output);
+               std::optional<int64_t> max_output, std::string_view mode_name) {
+  const OverlapMode mode = checks::check_nms("nms", boxes, 4, scores, std::nullopt, max_output, mode_name);
+  return OneList(boxes, NmsMetric::kIou, mode, scores, std::nullopt, iou_threshold, max_output).kept_by_greedy_nms();
 }
 
 at::Tensor batched_nms(const at::Tensor& boxes, const at::Tensor& scores, const at::Tensor& idxs, double iou_threshold,
-                       std::optional<int64_t> max_output) {
-  checks::check_nms("batched_nms", boxes, 4, scores, idxs, max_output);
-  return select_boxes(boxes, NmsMetric::kIou, scores, idxs, iou_threshold, max_output);
+                       std::optional<int64_t> max_output, std::string_view mode_name) {
+  const OverlapMode mode = checks::check_nms("batched_nms", boxes, 4, scores, idxs, max_output, mode_name);
+  return OneList(boxes, NmsMetric::kIou, mode, scores, idxs, iou_threshold, max_output).kept_by_greedy_nms();
 }
 
 at::Tensor nms_rotated(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold,
                        const std::optional<at::Tensor>& idxs, std::optional<int64_t> max_output) {
-  checks::check_nms("nms_rotated", boxes, 5, scores, idxs, max_output);
-  return select_boxes(boxes, NmsMetric::kRotatedIou, scores, idxs, iou_threshold, max_output);
+  const OverlapMode mode = checks::check_nms("nms_rotated", boxes, 5, scores, idxs, max_output);
+  return OneList(boxes, NmsMetric::kRotatedIou, mode, scores, idxs, iou_threshold, max_output).kept_by_greedy_nms();
+}
+
+at::Tensor nms_groups(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold,
+                      const std::optional<at::Tensor>& idxs, std::string_view mode_name) {
+  const OverlapMode mode = checks::check_nms_groups(boxes, scores, idxs, mode_name);
+  const NmsMetric metric = are_rotated(boxes) ? NmsMetric::kRotatedIou : NmsMetric::kIou;
+  return OneList(boxes, metric, mode, scores, idxs, iou_threshold, std::nullopt).leaders();
 }
 
 at::Tensor fast_nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold,
                     const std::optional<at::Tensor>& idxs, std::optional<int64_t> max_output, std::string_view metric) {
   const NmsMetric kind = checks::check_fast_nms(boxes, scores, idxs, max_output, metric);
-  return select_boxes(boxes, kind, scores, idxs, iou_threshold, max_output, /*dropped_boxes_suppress=*/true);
+  return OneList(boxes, kind, OverlapMode::kUnion, scores, idxs, iou_threshold, max_output).kept_by_fast_nms();
 }
 
 auto multiclass_nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold, double score_threshold,
@@ -123,6 +148,7 @@ auto multiclass_nms(const at::Tensor& boxes, const at::Tensor& scores, double io
   lists.classes = static_cast<uint32_t>(scores.size(2));
   lists.candidates_per_shape = boxes.dim() == 4 ? 1 : lists.classes;
   lists.iou_threshold = iou_threshold;
+  lists.mode = OverlapMode::kUnion;
   lists.max_output = std::min(max_output, lists.length);
   const at::Tensor kept = found.counts.new_empty({lists.lists, lists.max_output});
   lists.kept = kept.mutable_data_ptr<int64_t>();
@@ -130,8 +156,13 @@ auto multiclass_nms(const at::Tensor& boxes, const at::Tensor& scores, double io
   if (kept.numel() == 0) {
     found.counts.zero_();
   } else {
-    const auto [order, ranked] = best_above(guard.stream(), lists, dense_scores, score_threshold);
-    select_in_order(guard.stream(), lists, order, ranked);
+    const at::Tensor ranked = kept.new_zeros({lists.lists}, at::kInt);
+    const Ranking above{lists.lists, lists.length, static_cast<uint32_t*>(ranked.mutable_data_ptr()),
+                        score_threshold_as(scores.scalar_type(), score_threshold)};
+    const at::Tensor order = ranked_order(guard.stream(), above, dense_scores);
+    lists.order = order.const_data_ptr<int64_t>();
+    lists.ranked = above.counts;
+    select_greedily(guard.stream(), lists, kept);
   }
 
   DetectionGather gather{};
@@ -154,6 +185,7 @@ TORCH_LIBRARY_IMPL(mylib, CUDA, m) {
   m.impl("nms", TORCH_FN(nms));
   m.impl("batched_nms", TORCH_FN(batched_nms));
   m.impl("nms_rotated", TORCH_FN(nms_rotated));
+  m.impl("nms_groups", TORCH_FN(nms_groups));
   m.impl("fast_nms", TORCH_FN(fast_nms));
   m.impl("multiclass_nms", TORCH_FN(multiclass_nms));
 }

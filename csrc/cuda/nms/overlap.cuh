@@ -1,8 +1,8 @@
 // Whether one shape suppresses another, and the shapes that there are.
 #pragma once
 
-#include "common/box_iou.h"
 #include "common/rotated_iou.h"
+#include "common/suppression.h"
 #include "cuda/nms/nms.h"
 
 namespace mylib::cuda {
@@ -13,18 +13,64 @@ struct alignas(16) Item {
   int64_t label;
 };
 
+// A box in float that meets the core of every shape that can suppress its own: four comparisons rule out most pairs.
+struct alignas(16) Core {
+  Box<float> box;
+
+  template <typename T>
+  static __device__ Core from(const Box<T>& box) {
+    return {{float(box.x1), float(box.y1), float(box.x2), float(box.y2)}};
+  }
+  static __device__ Core everywhere() { return {{-INFINITY, -INFINITY, INFINITY, INFINITY}}; }
+  static __device__ Core nowhere() { return {{NAN, NAN, NAN, NAN}}; }
+};
+
 template <typename Shape>
-using ThresholdFor = std::conditional_t<std::is_same_v<Shape, Box<float>>, float, double>;
+class OverlapTest;
 
 template <typename T>
-__device__ bool overlap(const Box<T>& a, const Box<T>& b, T threshold, bool /*boxes_are_double*/) {
-  const bool meet = a.x1 < b.x2 && b.x1 < a.x2 && a.y1 < b.y2 && b.y1 < a.y2;
-  return (meet || threshold < 0) && box_iou(a, b) > threshold;
-}
+class OverlapTest<Box<T>> {
+ public:
+  explicit OverlapTest(const NmsLists& lists)
+      : threshold_(iou_threshold_as<T>(lists.iou_threshold)),
+        mode_(lists.mode),
+        reach_(lists.iou_threshold, lists.mode, false) {}
 
-__device__ inline bool overlap(const RotatedBox& a, const RotatedBox& b, double threshold, bool boxes_are_double) {
-  return rounded_iou(rotated_iou(a, b), boxes_are_double) > threshold;
-}
+  __device__ Core core(const Box<T>& box) const {
+    return threshold_ < 0 ? Core::everywhere() : Core::from(reach_.core(box, area_of(box)));
+  }
+
+  __device__ bool operator()(const Box<T>& kept, const Box<T>& box) const {
+    if (!(threshold_ < 0 || boxes_meet(kept, box))) return false;
+    const T kept_area = area_in_nms(kept, threshold_ < 0), area = area_in_nms(box, threshold_ < 0);
+    return area == area && overlap_from(shared_area(kept, box), kept_area, area, mode_) > threshold_;
+  }
+
+ private:
+  T threshold_;
+  OverlapMode mode_;
+  Reach<T> reach_;
+};
+
+template <>
+class OverlapTest<RotatedBox> {
+ public:
+  explicit OverlapTest(const NmsLists& lists)
+      : threshold_(lists.iou_threshold), mode_(lists.mode), boxes_are_double_(lists.boxes_are_double) {}
+
+  __device__ Core core(const RotatedBox& box) const {
+    return threshold_ < 0 ? Core::everywhere() : Core::from(envelope_of(box));
+  }
+
+  __device__ bool operator()(const RotatedBox& kept, const RotatedBox& box) const {
+    return rounded_iou(rotated_iou(kept, box, mode_), boxes_are_double_) > threshold_;
+  }
+
+ private:
+  double threshold_;
+  OverlapMode mode_;
+  bool boxes_are_double_;
+};
 
 template <typename Function>
 auto with_shape(ShapeKind kind, Function function) {

@@ -1,4 +1,4 @@
-// Ranks the scores that pass a threshold, without sorting the others and without waiting to learn how many they are.
+// Ranks scores: all of them, or those that pass a threshold, without waiting to learn how many they are.
 #pragma once
 
 #include <cstdint>
@@ -9,12 +9,14 @@ namespace mylib::cuda {
 
 struct Ranking {
   int64_t lists, length;  // both positive; `length` is below 2³²
-  const void* scores;     // [lists, length]
-  bool are_double;        // or else float
-  double threshold;
 
-  int64_t* order;    // [lists, length]: where those above the threshold are, best first, and equal ones as they came
-  uint32_t* counts;  // [lists]: how many they are. It must start at 0.
+  // With `counts`, only the scores above the threshold are ranked. Without, all are, and there is one list.
+  uint32_t* counts = nullptr;  // [lists]: how many they are. It must start at 0.
+  double threshold = 0;
+
+  const void* scores = nullptr;  // [lists, length]
+  bool are_double = false;       // or else float
+  int64_t* order = nullptr;  // [lists, length]: where the ranked scores are, best first, and equal ones as they came
 };
 
 int64_t ranking_workspace_bytes(const Ranking& ranking);

@@ -12,7 +12,7 @@ NmsMetric checks::check_fast_nms(const at::Tensor& boxes, const at::Tensor& scor
                                  std::string_view metric) {
   TORCH_CHECK_VALUE(metric == "iou" || metric == "probiou", "fast_nms: metric must be 'iou' or 'probiou', got '",
                     metric, "'");
-  const bool rotated = metric == "probiou" || (boxes.dim() == 2 && boxes.sym_size(1) == 5);
+  const bool rotated = metric == "probiou" || are_rotated(boxes);
   check_nms("fast_nms", boxes, rotated ? 5 : 4, scores, idxs, max_output);
   return metric == "probiou" ? NmsMetric::kProbIou : rotated ? NmsMetric::kRotatedIou : NmsMetric::kIou;
 }

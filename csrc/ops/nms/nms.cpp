@@ -4,12 +4,14 @@
 
 #include "ops/base/arguments.h"
 #include "ops/base/dispatch.h"
+#include "ops/boxes/options.h"
 #include "ops/nms/checks.h"
 
 namespace mylib {
 
-void checks::check_nms(const char* op, const at::Tensor& boxes, int64_t columns, const at::Tensor& scores,
-                       const std::optional<at::Tensor>& idxs, const std::optional<c10::SymInt>& max_output) {
+OverlapMode checks::check_nms(const char* op, const at::Tensor& boxes, int64_t columns, const at::Tensor& scores,
+                              const std::optional<at::Tensor>& idxs, const std::optional<c10::SymInt>& max_output,
+                              std::string_view mode) {
   // `torch.tensor([])` is a common way to say "no boxes".
   if (!(boxes.dim() == 1 && TORCH_GUARD_OR_FALSE(boxes.sym_size(0).sym_eq(0)))) {
     check_rank(op, "boxes", boxes, 2, columns == 4 ? "[N, 4]" : "[N, 5]");
@@ -30,39 +32,45 @@ void checks::check_nms(const char* op, const at::Tensor& boxes, int64_t columns,
   if (max_output) {
     MYLIB_CHECK_SIZES(max_output->sym_ge(0), op, ": max_output must be None or at least 0, got ", *max_output);
   }
+  return parse_overlap_mode(op, mode);
 }
 
 namespace ops {
 
 at::Tensor nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold,
-               std::optional<c10::SymInt> max_output) {
+               std::optional<c10::SymInt> max_output, std::string_view mode) {
   static const auto op = find_operator<decltype(nms)>("mylib::nms");
-  return op.call(boxes, scores, iou_threshold, std::move(max_output));
+  return op.call(boxes, scores, iou_threshold, std::move(max_output), mode);
 }
 
 at::Tensor batched_nms(const at::Tensor& boxes, const at::Tensor& scores, const at::Tensor& idxs, double iou_threshold,
-                       std::optional<c10::SymInt> max_output) {
+                       std::optional<c10::SymInt> max_output, std::string_view mode) {
   static const auto op = find_operator<decltype(batched_nms)>("mylib::batched_nms");
-  return op.call(boxes, scores, idxs, iou_threshold, std::move(max_output));
+  return op.call(boxes, scores, idxs, iou_threshold, std::move(max_output), mode);
 }
 
 namespace {
 
 // A size that depends on data can only be made in Python, so the shape rules are there and call this for the checks.
 void check_for_shape_rule(std::string op, const at::Tensor& boxes, bool rotated, const at::Tensor& scores,
-                          const std::optional<at::Tensor>& idxs, std::optional<c10::SymInt> max_output) {
-  checks::check_nms(op.c_str(), boxes, rotated ? 5 : 4, scores, idxs, max_output);
+                          const std::optional<at::Tensor>& idxs, std::optional<c10::SymInt> max_output,
+                          std::string_view mode) {
+  checks::check_nms(op.c_str(), boxes, rotated ? 5 : 4, scores, idxs, max_output, mode);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mylib, m) {
-  m.def("nms(Tensor boxes, Tensor scores, float iou_threshold, SymInt? max_output=None) -> Tensor",
+  m.def("nms(Tensor boxes, Tensor scores, float iou_threshold, SymInt? max_output=None, str mode='iou') -> Tensor",
         {at::Tag::dynamic_output_shape, at::Tag::pt2_compliant_tag});
-  m.def("batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold, SymInt? max_output=None) -> Tensor",
-        {at::Tag::dynamic_output_shape, at::Tag::pt2_compliant_tag});
-  m.def("_check_nms(str op, Tensor boxes, bool rotated, Tensor scores, Tensor? idxs, SymInt? max_output) -> ()",
-        check_for_shape_rule);
+  m.def(
+      "batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold, SymInt? max_output=None, str "
+      "mode='iou') -> Tensor",
+      {at::Tag::dynamic_output_shape, at::Tag::pt2_compliant_tag});
+  m.def(
+      "_check_nms(str op, Tensor boxes, bool rotated, Tensor scores, Tensor? idxs, SymInt? max_output, str mode='iou') "
+      "-> ()",
+      check_for_shape_rule);
 }
 
 }  // namespace ops

@@ -17,7 +17,7 @@ class KeptGrid {
   KeptGrid(const Candidate<T>* candidates, int64_t count, const Suppression& rule)
       : candidates_(candidates),
         count_(count),
-        reach_(rule),
+        reach_(rule.reach<T>()),
         cell_size_(choose_cell_size(candidates, count, greater(T(0.7), 3 * reach_.core_fraction()))),
         bucket_mask_(bucket_count(lesser(cell_size_.sparse ? 2 * count : count, 8 * rule.most_filed(count))) - 1),
         row_step_((static_cast<uint32_t>(0.618034 * bucket_mask_) & ~3u) + 1),
@@ -43,7 +43,7 @@ class KeptGrid {
     buckets_.prefetch(homes_[i + kLookAhead]);
     if (buckets_.suppress(homes_[i], candidate)) return true;  // most suppressors are in the cell of the centre
 
-    const Box<T> core = reach_.core(candidate);
+    const Box<T> core = reach_.core(candidate.box, candidate.area);
     for (int level = 0; level < used_levels_; ++level) {
       const Level& kept = levels_[level];
       if (kept.largest_area < reach_.area_ratio() * candidate.area) continue;
@@ -60,7 +60,7 @@ class KeptGrid {
 
   C10_ALWAYS_INLINE void add(int64_t i) {
     const Candidate<T>& candidate = candidates_[i];
-    const Box<T> core = reach_.core(candidate);
+    const Box<T> core = reach_.core(candidate.box, candidate.area);
     int level = 0;
     while (greater(core.width() * levels_[level].per_x, core.height() * levels_[level].per_y) > kWidestSpan) ++level;
     const Box<int32_t> cells = cells_of(core, levels_[level]);

@@ -40,6 +40,10 @@ C10_NOINLINE bool select_with(const Candidate<T>* candidates, int64_t count, con
   Index index(candidates, count, rule);
   const int64_t resumed = done, max_output = rule.max_output;
   const bool files_all = rule.dropped_boxes_suppress;
+  const uint32_t* leaders = rule.leaders;
+  const auto is_suppressed = [&](int64_t i) {
+    return index.suppresses(i) || (leaders && leaders[candidates[i].rank] != candidates[i].rank);
+  };
   int64_t kept = 0;
   for (int64_t i = 0; i < count && kept < max_output; ++i) {
     const bool takes_part = candidates[i].area == candidates[i].area;
@@ -47,7 +51,7 @@ C10_NOINLINE bool select_with(const Candidate<T>* candidates, int64_t count, con
       done = i;
       return false;
     }
-    const bool survives = i < resumed ? keep[candidates[i].rank] : !(takes_part && index.suppresses(i));
+    const bool survives = i < resumed ? keep[candidates[i].rank] : !(takes_part && is_suppressed(i));
     if (!survives && !files_all) continue;
     if (takes_part) index.add(i);
     keep[candidates[i].rank] = survives;

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "common/box_iou.h"
+#include "common/suppression.h"
 #include "cpu/base/isa.h"
 
 namespace mylib::cpu {
@@ -23,6 +23,14 @@ struct Suppression {
   // and the shape's own area, and this decides, by rank, the pairs that those cannot rule out.
   c10::function_ref<bool(uint32_t, uint32_t)> shapes_overlap = {};
   bool dropped_boxes_suppress = false;  // Fast NMS
+  OverlapMode mode = OverlapMode::kUnion;
+  // Set for nms_groups, by rank. Each entry starts as its own rank, and is lowered to that of the best kept suppressor.
+  uint32_t* leaders = nullptr;
+
+  template <typename T>
+  Reach<T> reach() const {
+    return {iou_threshold, mode, static_cast<bool>(shapes_overlap)};
+  }
 
   // A bound on the boxes that an index will hold, of `count` candidates.
   int64_t most_filed(int64_t count) const { return dropped_boxes_suppress ? count : max_output; }

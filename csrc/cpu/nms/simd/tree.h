@@ -15,7 +15,7 @@ template <typename T>
 class KeptTree {
  public:
   KeptTree(const Candidate<T>* candidates, int64_t count, const Suppression& rule)
-      : candidates_(candidates), reach_(rule), leaves_(ceil_div(count, kLeafSize), rule), leaf_of_(count) {
+      : candidates_(candidates), reach_(rule.reach<T>()), leaves_(ceil_div(count, kLeafSize), rule), leaf_of_(count) {
     const Scratch<IndexedBox<T>> order(count);
     int64_t proper = 0;
     for (int64_t i = 0; i < count; ++i) {
@@ -37,12 +37,13 @@ class KeptTree {
 
   bool suppresses(int64_t i) {
     const Candidate<T>& candidate = candidates_[i];
-    return leaves_.suppress(leaf_of_[i], candidate) || search(height_ - 1, 0, candidate, reach_.core(candidate));
+    return leaves_.suppress(leaf_of_[i], candidate) ||
+           search(height_ - 1, 0, candidate, reach_.core(candidate.box, candidate.area));
   }
 
   void add(int64_t i) {
     const Candidate<T>& candidate = candidates_[i];
-    const Box<T> core = reach_.core(candidate);
+    const Box<T> core = reach_.core(candidate.box, candidate.area);
     leaves_.add(leaf_of_[i], candidate);
     for (int64_t level = 0, child = leaf_of_[i]; level < height_; ++level, child /= kLanes<T>) {
       nodes_[level_starts_[level] + child / kLanes<T>].cover(child % kLanes<T>, core, candidate.area);
