@@ -3,6 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -160,18 +161,20 @@ class Route:
         return self.leave(reason, lambda: pair.original(arguments))
 
     def _compiled_objection(self, kinds: Kinds, arguments: Arguments) -> str | None:
+        """Dynamo guards what it sees being read, so a function that is replaced after the compilation is seen too."""
         reason = _objection(self._key, kinds)
         if self.trust is None:
             return reason
-        # Reading these makes Dynamo guard them, so a function that is replaced later is seen too.
-        if [name for module, name, function in self.trust.named_functions if getattr(module, name) is not function]:
-            return reason or "a function has been replaced"
+        replaced = _replaced(self.trust.named_functions)
         for name in () if reason else _examined_arguments(self._key):
             if not isinstance(value := arguments.get(name), (*PLAIN, list, tuple, dict)):
-                reason, methods = _objection_to_class(self._key, name, type(value))
-                if reason or [name for name in methods if not callable(getattr(value, name)) or name in vars(value)]:
-                    return reason or f"a method of {name} has been replaced"
-        return reason
+                objection, methods, key = _objection_to_class(self._key, name, type(value))
+                replaced += _replaced(getattr(_of_classes, key))
+                replaced += [
+                    method for method in methods if not callable(getattr(value, method)) or method in vars(value)
+                ]
+                reason = reason or objection
+        return reason or (f"{replaced[0]} has been replaced" if replaced else None)
 
     def _obstacle(self, arguments: Arguments, kinds: Kinds, devices: tuple[str, ...]) -> str | None:
         if not self.pair.is_kernel:
@@ -190,6 +193,7 @@ class Route:
         return None
 
 
+_of_classes = SimpleNamespace()
 _devices_of_checkpoints: weakref.WeakKeyDictionary[Any, tuple[str, ...]] = weakref.WeakKeyDictionary()
 
 
@@ -205,9 +209,14 @@ def _examined_arguments(key: str) -> tuple[str, ...]:
 
 
 @constant_under_compile
-def _objection_to_class(key: str, argument: str, kind: type) -> tuple[str | None, tuple[str, ...]]:
-    """And the methods that an instance must not hide."""
-    trust = _routes[key].trust
+def _objection_to_class(key: str, argument: str, kind: type) -> tuple[str | None, tuple[str, ...], str]:
+    """Also the methods that an instance must not hide, and where `_of_classes` has the functions that they reach."""
+    trust, place = _routes[key].trust, f"of_{id(_routes[key])}_{argument}_{id(kind)}"
     assert trust is not None
     walk = trust.of_class(kind, trust.on_arguments[argument])
-    return walk.objection, tuple(walk.methods)
+    setattr(_of_classes, place, walk.named_functions)
+    return walk.objection, tuple(walk.methods), place
+
+
+def _replaced(functions: list[tuple[Any, str, Any]]) -> list[str]:
+    return [name for owner, name, function in functions if getattr(owner, name) is not function]

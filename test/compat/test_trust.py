@@ -94,6 +94,15 @@ def test_another_function_of_the_library_is_a_replacement_too(name, held):
     assert not handle.calls and f"toy.core.{held} has been replaced" in handle.report()
 
 
+@pytest.mark.parametrize("other", [lambda: core().double, lambda: torch.neg, lambda: torch.nn.functional.relu])
+def test_a_decorated_method_is_not_any_function(other):
+    switch("through_a_class", twice)
+    core().Tools.static = staticmethod(other())
+    with mylib.accelerate() as handle:
+        core().through_a_class(ONE)
+    assert "toy.core.Tools.static has been replaced" in handle.report()
+
+
 def test_the_functions_inside_stay_switched():
     switch("through_helper", twice)
     switch("helper", lambda original, x, by: x * by)
@@ -175,18 +184,25 @@ def test_a_function_that_is_passed_in_must_be_the_librarys():
     assert handle.calls == {"apply": 1} and "triple is not the library's own" in handle.report()
 
 
-@pytest.mark.parametrize("method", [False, True])
-def test_compiled_code_runs_what_is_replaced_later(method):
+@pytest.mark.parametrize("place", ["module", "class", "instance", "instance's class"])
+def test_compiled_code_runs_what_is_replaced_later(place):
     switch("through_an_import", twice)
+    switch("through_a_class", twice)
     switch("Loss.compute", lambda original, self, x: x + x)
-    function, loss, graphs = core().through_an_import, core().Loss(), []
-    call = (lambda x: loss.compute(x)) if method else (lambda x: function(x))
-    compiled = torch.compile(call, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    loss = core().Loss()
+    function, change = {
+        "module": (core().through_an_import, (parts(), "add", triple)),
+        "class": (core().through_a_class, (core().Tools, "static", triple)),
+        "instance": (loss.compute, (loss, "step", triple)),
+        "instance's class": (loss.compute, (core().Loss, "step", lambda self, x: 3 * x)),
+    }[place]
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: function(x), backend="eager", fullgraph=True)
     with mylib.accelerate(strict=True):
         assert compiled(ONE) == 2
     with mylib.accelerate():
         assert compiled(ONE) == 2
-        setattr(*((loss, "step") if method else (parts(), "add")), triple)
+        setattr(*change)
         assert compiled(ONE) == 3
 
 

@@ -28,7 +28,8 @@ def package_of(value: Any) -> str:
 
 
 def is_a_stranger(package: str, expected: Collection[str] = ()) -> bool:
-    return not (package in LIBRARIES or package in _FOUNDATIONS or package in expected)
+    is_compiled = package.startswith("_cython")  # the type of a compiled function does not say whose it is
+    return not (is_compiled or package in LIBRARIES or package in _FOUNDATIONS or package in expected)
 
 
 def is_the_users(value: Any) -> bool:

@@ -33,7 +33,7 @@ class Trust:
         self.walks: dict[object, Walk] = {}
         self.on_arguments: dict[str, frozenset[Chain]] = {}
         """What the original reads from each argument. The empty chain says that it may call the argument itself."""
-        self.named_functions: list[tuple[ModuleType, str, FunctionType]] = []
+        self.named_functions: list[tuple[object, str, FunctionType]] = []
 
     def objection_to_the_code(self) -> str | None:
         return self._walk(None, self._follow_the_function).objection

@@ -36,8 +36,8 @@ class Walk:
         """All that it has vouched for."""
         self.classes: set[type] = set()
         """Those of the switched libraries that the code names."""
-        self.named_functions: list[tuple[ModuleType, str, FunctionType]] = []
-        """The functions that it found in modules of the switched libraries."""
+        self.named_functions: list[tuple[object, str, FunctionType]] = []
+        """The functions that it found in modules and classes of the switched libraries."""
         self.on_instance: dict[str, frozenset[Chain]] = {}
         """For `members`: the attributes that an instance may hold, and what is read from each."""
         self.methods: set[str] = set()
@@ -99,6 +99,8 @@ class Walk:
             for index, owner in enumerate(classes):
                 if (member := self._read(owner, name)) is _ABSENT:
                     continue
+                if isinstance(function := getattr(kind, name, None), FunctionType):
+                    self.named_functions.append((kind, name, function))
                 for root, *rest in self._member(kind, owner, name, member):
                     if rest and root in ("", "super"):
                         pending.append((tuple(rest), classes[index + 1 :] if root else kind.__mro__))
@@ -144,13 +146,16 @@ class Walk:
         self._places[id(namespace), name] = namespace.get, name, value
         if not is_new or value is _ABSENT:
             return value
-        if package in LIBRARIES or any(function.__globals__ is namespace for function in self._parameters):
+        is_followed = package in LIBRARIES or any(function.__globals__ is namespace for function in self._parameters)
+        if is_followed and str(namespace.get("__file__")).endswith((".py", ".pyc")):
             if isinstance(value, FunctionType) and module in sys.modules:
                 self.named_functions.append((sys.modules[module], name, value))
             if not (isinstance(value, ModuleType) and value.__name__ == f"{module}.{name}"):  # a package's own module
                 self._as_bound(_source_of(namespace), name, value)
-        elif callable(value) and any(is_a_stranger(package_of(layer), [package]) for layer in layers_of(value)):
-            raise Distrusted(f"{module}.{name} has been replaced")
+        elif callable(value):
+            expected = [package, "mylib"] if is_followed else [package]  # it may be an extension that mylib provides
+            if any(is_a_stranger(package_of(layer), expected) for layer in layers_of(value)):
+                raise Distrusted(f"{module}.{name} has been replaced")
         return value
 
     def _member(self, kind: type, owner: type, name: str, member: Any) -> list[Chain]:
@@ -224,12 +229,9 @@ def _gives(source: Source, name: str, binding: Binding, value: Any) -> bool:
     if isinstance(binding, (ast.FunctionDef, ast.AsyncFunctionDef)):
         if isinstance(inner, FunctionType) and (found := source.definition_of(inner.__code__)) and found[1] is binding:
             return True
-        # Some decorators keep no trace of what they wrap.
-        return (
-            bool(binding.decorator_list)
-            and not is_the_users(value)
-            and getattr(inner, "__module__", "") != (source.module)
-        )
+        # Some decorators keep no trace of what they wrap. They give a closure or an object of their own.
+        is_made = "<locals>" in inner.__qualname__ if isinstance(inner, FunctionType) else not inspect.isbuiltin(inner)
+        return bool(binding.decorator_list) and is_made and not is_the_users(value)
     if isinstance(binding, ast.Constant) and binding.value is not None and name not in source.variables:
         return isinstance(value, enum.Enum) or (type(value) is type(binding.value) and value == binding.value)
     return not (callable(value) and is_the_users(value))
