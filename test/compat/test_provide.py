@@ -1,4 +1,4 @@
-"""`provide`, and the stand-in for Deformable DETR's extension."""
+"""`provide`, and the provided extension of Deformable DETR."""
 
 import importlib
 import subprocess
