@@ -1,4 +1,4 @@
-"""mmcv's own Python operators on the stand-in for its extension, against plain statements of mmcv's rules."""
+"""mmcv's own Python operators on the provided extension, against plain statements of mmcv's rules."""
 
 import itertools
 import math
@@ -74,6 +74,18 @@ def test_soft_nms(mm, method, offset, min_score):
     assert_close((indices, dets), (kept, torch.cat([boxes[kept], new_scores[:, None]], 1)))
 
 
+@pytest.mark.parametrize("threshold", [0.25, 0.6])
+def test_nms_match_groups_at_an_iou_that_equals_the_threshold(mm, threshold):
+    boxes, scores = whole_boxes(60), torch.rand(60)
+    close, left, groups = overlaps(boxes, boxes) >= threshold, scores.argsort(descending=True).tolist(), []
+    while left:
+        groups.append([index for index in left if close[left[0], index]])
+        left = [index for index in left if index not in groups[-1]]
+    dets = torch.cat([boxes, scores[:, None]], 1)
+    for given in (dets, dets.numpy()):
+        assert [group.tolist() for group in mm.nms_match(given, threshold)] == groups
+
+
 def test_no_boxes(mm):
     boxes, scores, x = torch.empty(0, 4), torch.empty(0), torch.randn(1, 2, 4, 4, requires_grad=True)
     assert mm.nms(boxes, scores, 0.5)[0].shape == mm.soft_nms(boxes, scores)[0].shape == (0, 5)
@@ -117,6 +129,24 @@ def test_box_iou_rotated(mm):
     assert_close(mm.box_iou_rotated(first * mirror, second * mirror, aligned=True, clockwise=False), expected.diag())
     of_first = shared_areas(first, second) / first[:, 2:4].prod(1, keepdim=True)
     assert_close(mm.box_iou_rotated(first, second, "iof"), of_first)
+
+
+def test_rotated_boxes_may_end_with_a_score_and_have_two_negative_sides(mm):
+    first, second, scores = rotated_boxes(9), rotated_boxes(9), torch.rand(9)
+    signs = torch.tensor([1, 1, -1, -1, 1]) ** (torch.arange(9)[:, None] % 2)
+    scored, expected = torch.cat([first * signs, scores[:, None]], 1), rotated_iou(first, second)
+    assert_close(mm.box_iou_rotated(scored, second), expected)
+    assert_close(mm.box_iou_rotated(second * signs, scored, aligned=True), expected.diag())
+    assert_close(mm.nms_rotated(scored, scores, 0.2)[1], greedy(scores, rotated_iou(first, first) < 0.2, 1e-9)[0])
+    actual = with_gradients(lambda a, b: mm.diff_iou_rotated_2d(a * signs, b * signs), first[None], second[None])
+    assert_close(actual, with_gradients(mm.diff_iou_rotated_2d, first[None], second[None]))
+    assert_close(actual[0][0], expected.diag())
+
+
+def test_integer_boxes_are_refused_since_their_ious_would_be_rounded(mm):
+    for function, columns in ((mm.box_iou_rotated, 5), (mm.bbox_overlaps, 4)):
+        with pytest.raises(TypeError, match="bboxes1 must be floating"):
+            function(torch.arange(columns)[None], torch.arange(columns)[None] + 1)
 
 
 def test_nms_rotated_ignores_labels_and_suppresses_at_the_threshold(mm):
@@ -264,7 +294,125 @@ def test_sigmoid_focal_loss(mm, weighted, reduction):
     assert_close(actual, with_gradients(reference, logits))
 
 
+POOLED_ROIS = torch.tensor(
+    [[0, 1.3, 2, 14, 11], [1, -5, -3, 6.6, 30], [1, 3, 3, 3.5, 4], [0, 2, 1, 14, 9], [1, 9, 9, 4, 4], [0, 40, 2, 50, 9]]
+).double()
+
+
+@pytest.mark.parametrize("name", ["carafe", "carafe_naive"])
+@pytest.mark.parametrize(("kernel", "groups", "scale"), [(5, 1, 2), (3, 2, 3), (1, 4, 1)])
+def test_carafe(mm, name, kernel, groups, scale):
+    def loop(x, masks):
+        result = x.new_zeros(2, 4, 3 * scale, 2 * scale)
+        for y, u, dy, dx in itertools.product(range(3 * scale), range(2 * scale), range(kernel), range(kernel)):
+            row, column = y // scale + dy - kernel // 2, u // scale + dx - kernel // 2
+            if 0 <= row < 3 and 0 <= column < 2:
+                weights = masks[:, dy * kernel + dx :: kernel**2, y, u].repeat_interleave(4 // groups, 1)
+                result[:, :, y, u] += weights * x[:, :, row, column]
+        return result
+
+    x, masks = torch.randn(2, 4, 3, 2), torch.randn(2, groups * kernel**2, 3 * scale, 2 * scale)
+    actual = with_gradients(lambda *tensors: getattr(mm, name)(*tensors, kernel, groups, scale), x, masks)
+    assert_close(actual, with_gradients(loop, x, masks))
+    empty = with_gradients(lambda *tensors: getattr(mm, name)(*tensors, kernel, groups, scale), x[:0], masks[:0])
+    assert empty[0].shape == (0, 4, 3 * scale, 2 * scale)
+
+
+@pytest.mark.parametrize(("kernel", "padding"), [((3, 3), 1), ((1, 5), (0, 2)), ((1, 1), 0)])
+@pytest.mark.parametrize("share", [0.4, 0])
+def test_masked_convolution(mm, kernel, padding, share):
+    """mmcv's own Function goes through the extension, and has no gradients."""
+    tensors, mask = (torch.randn(1, 3, 5, 6), torch.randn(4, 3, *kernel), torch.randn(4)), torch.rand(1, 5, 6) < share
+    expected = with_gradients(lambda *t: F.conv2d(*t, padding=padding) * mask, *tensors)
+    assert_close(with_gradients(lambda x, *t: mm.masked_conv2d(x, mask, *t, padding), *tensors), expected)
+    through_the_extension = mm.masked_conv.MaskedConv2dFunction.apply
+    assert_close(through_the_extension(tensors[0], mask, *tensors[1:], padding), expected[0])
+
+
+def bilinear(image, x, y):
+    height, width = image.shape[1:]
+    if not (-1 <= x <= width and -1 <= y <= height):
+        return 0
+    x, y = x.clamp(0, width - 1), y.clamp(0, height - 1)
+    left, top = int(x.detach()), int(y.detach())
+    right, bottom = min(left + 1, width - 1), min(top + 1, height - 1)
+    upper, lower = (image[:, row, left].lerp(image[:, row, right], x - left) for row in (top, bottom))
+    return upper.lerp(lower, y - top)
+
+
+@pytest.mark.parametrize("ratio", [0, 2])
+def test_deformable_roi_pooling(mm, ratio):
+    def loop(x, offset):
+        result = x.new_zeros(len(POOLED_ROIS), 3, 2, 3)
+        for k, row, column in itertools.product(range(len(POOLED_ROIS)), range(2), range(3)):
+            x1, y1, x2, y2 = (POOLED_ROIS[k, 1:] * 0.5 - 0.5).tolist()
+            width, height = x2 - x1, y2 - y1
+            across, down = ratio or math.ceil(width / 3), ratio or math.ceil(height / 2)
+            for i, j in itertools.product(range(down), range(across)):
+                u = x1 + width * (0.2 * offset[k, 0, row, column] + (column + (j + 0.5) / across) / 3)
+                v = y1 + height * (0.2 * offset[k, 1, row, column] + (row + (i + 0.5) / down) / 2)
+                result[k, :, row, column] += bilinear(x[int(POOLED_ROIS[k, 0])], u, v) / (across * down)
+        return result
+
+    def pool(x, offset=None, rois=POOLED_ROIS):
+        return mm.deform_roi_pool(x, rois, offset, (2, 3), 0.5, ratio, 0.2)
+
+    x, offset = torch.randn(2, 3, 8, 9).double(), torch.randn(len(POOLED_ROIS), 2, 2, 3).double()
+    assert_close(with_gradients(pool, x, offset), with_gradients(loop, x, offset))
+    assert_close(with_gradients(pool, x), with_gradients(lambda x: loop(x, 0 * offset), x))
+    assert_close(pool(x.bfloat16(), offset.bfloat16(), POOLED_ROIS.float()).double(), pool(x, offset), atol=0.1, rtol=0)
+    assert not with_gradients(lambda x, offset: pool(x, offset + 100), x, 0 * offset)[1][0].any()
+    assert pool(x, offset[:0], POOLED_ROIS[:0]).shape == (0, 3, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("roi", "message"),
+    [([2, 0, 0, 4, 4], "indices from 0 to 1"), ([0, 0, 0, math.nan, 4], "finite"), ([0, 0, 0, 1e9, 1e9], "samples")],
+)
+def test_deformable_roi_pooling_refuses_a_bad_box(mm, roi, message):
+    with pytest.raises(ValueError, match=f"deform_roi_pool: rois must .*{message}"):
+        mm.deform_roi_pool(torch.ones(2, 1, 4, 4), torch.tensor([roi]).float(), torch.zeros(1, 2, 2, 2), 2)
+
+
+@pytest.mark.parametrize("scale", [0.5, 0.3])
+def test_roi_pool_does_not_round_its_boxes(mm, scale):
+    def loop(x):
+        result = x.new_zeros(len(POOLED_ROIS), 3, 2, 3)
+        for k, row, column in itertools.product(range(len(POOLED_ROIS)), range(2), range(3)):
+            x1, y1, x2, y2 = ((POOLED_ROIS[k, 1:] + torch.tensor([0, 0, 1, 1])) * scale).tolist()
+            rows, columns = (
+                slice(max(math.floor(start + i * side), 0), max(math.ceil(start + (i + 1) * side), 0))
+                for start, i, side in ((y1, row, (y2 - y1) / 2), (x1, column, (x2 - x1) / 3))
+            )
+            pixels = x[int(POOLED_ROIS[k, 0]), :, rows, columns]
+            if x2 > x1 and y2 > y1 and pixels.numel():
+                result[k, :, row, column] = pixels.amax((1, 2))
+        return result
+
+    x = torch.randn(2, 3, 8, 9).double()
+    assert_close(with_gradients(lambda x: mm.roi_pool(x, POOLED_ROIS, (2, 3), scale), x), with_gradients(loop, x))
+    assert not with_gradients(lambda x: mm.roi_pool(x, POOLED_ROIS[:0], 2), x)[1].any()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize(("weighted", "gamma"), [(False, 2.0), (True, 0.5), (False, 0.0)])
+def test_softmax_focal_loss(mm, weighted, gamma, reduction):
+    """A negative target is ignored. The first row is certain, where the slope of a power under 1 is infinite."""
+    logits, target = 2 * torch.randn(12, 4).double(), torch.arange(1, 13) % 5 - 1
+    logits[0, 0], weight = 100, torch.rand(4).double() if weighted else None
+
+    def loop(logits):
+        total = 0
+        for row, label in zip(logits[1:].softmax(1), target[1:].tolist(), strict=True):
+            if label >= 0:
+                total -= 0.3 * (1 - row[label]) ** gamma * row[label].log() * (weight[label] if weighted else 1)
+        return total / 12 if reduction == "mean" else total
+
+    actual = with_gradients(lambda x: mm.softmax_focal_loss(x, target, gamma, 0.3, weight, reduction), logits)
+    assert_close(actual, with_gradients(loop, logits))
+
+
 def test_another_function_is_named_when_it_is_called(mm):
-    with pytest.raises(NotImplementedError, match="has no roi_pool_forward"):
-        mm.roi_pool(torch.randn(2, 3, 8, 9), ROIS, 2)
+    with pytest.raises(NotImplementedError, match="has no box_iou_quadri"):
+        mm.box_iou_quadri(torch.rand(2, 8), torch.rand(3, 8))
     assert "mylib" in mm.get_compiler_version()

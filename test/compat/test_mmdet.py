@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import os
 import subprocess
 import sys
@@ -31,7 +32,7 @@ OPERATORS = {
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mmdet")
-    paths = os.pathsep.join(map(str, (PROJECT_ROOT, PROJECT_ROOT / "test")))
+    paths = os.pathsep.join(map(str, (PROJECT_ROOT, PROJECT_ROOT / "test", os.environ.get("PYTHONPATH", ""))))
     environment = os.environ | {"PYTHONPATH": paths, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
     command = [sys.executable, "-m", "mylib", "run", "-m", "support.mmdet_models", folder]
     subprocess.run(command, env=environment, cwd=folder, check=True)
@@ -49,6 +50,21 @@ def test_a_model_predicts_and_takes_a_training_step(outcome, model):
     result = outcome(model)
     assert OPERATORS[model] <= set(result["operators"])
     assert result["detections"] and result["finite"] and result["changed"]
+
+
+@pytest.mark.parametrize(
+    ("config", "functions"),
+    [
+        ("guided_anchoring/ga-retinanet_r50_fpn_1x_coco.py", {"masked_conv2d"}),
+        ("pisa/faster-rcnn_r50_fpn_pisa_1x_coco.py", {"nms_match"}),
+        ("carafe/mask-rcnn_r50_fpn-carafe_1x_coco.py", {"carafe_forward", "carafe_backward"}),
+        ("dcn/faster-rcnn_r50_fpn_dpool_1x_coco.py", {"deform_roi_pool_forward", "deform_roi_pool_backward"}),
+    ],
+)
+def test_a_config_trains_and_is_validated_by_its_own_metric(outcome, config, functions):
+    result = outcome(config)
+    assert functions <= set(result["called"])
+    assert math.isfinite(result["scalars"]["train/loss"]) and 0 <= result["scalars"]["val/coco/bbox_mAP"] <= 1
 
 
 def test_the_runner_trains_and_its_checkpoint_loads(outcome):

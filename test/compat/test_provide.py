@@ -151,3 +151,18 @@ def test_an_installed_function_that_was_edited_is_not_replaced(site):
     attend = importlib.import_module(GROUNDING_DINO).multi_scale_deformable_attn_pytorch
     with pytest.warns(mylib.compat.OutOfReachWarning, match="has been edited"):
         assert attend(*ms_deform_attn.problem([(3, 5)]).values()) == "its own"
+
+
+def test_sam2_gets_the_labels_and_areas_of_components_that_touch_at_corners(site):
+    (site / "sam2").mkdir()
+    (site / "sam2/__init__.py").touch()
+    with restoring_imports("sam2"):
+        provide("sam2")
+        from sam2 import _C
+
+    masks = torch.tensor([[[[1, 0, 0, 7], [0, 1, 0, 0]]], [[[0, 0, 0, 0], [1, 1, 1, 0]]]], dtype=torch.uint8)
+    labels = torch.tensor([[[[1, 0, 0, 2], [0, 1, 0, 0]]], [[[0, 0, 0, 0], [1, 1, 1, 0]]]], dtype=torch.int32)
+    areas = torch.tensor([[[[2, 0, 0, 1], [0, 2, 0, 0]]], [[[0, 0, 0, 0], [3, 3, 3, 0]]]], dtype=torch.int32)
+    assert_close(_C.get_connected_componnets(masks), [labels, areas])
+    with pytest.raises(ValueError, match=r"inputs must have shape \[N, 1, H, W\], got \[2, 2, 4\]"):
+        _C.get_connected_componnets(masks[:, 0])

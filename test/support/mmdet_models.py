@@ -13,6 +13,7 @@ import mmdet
 import numpy as np
 import torch
 from mmdet.apis import inference_detector, init_detector
+from mmdet.datasets import CocoDataset
 from mmdet.registry import MODELS
 from mmdet.structures.bbox import bbox_overlaps
 from mmdet.testing import demo_mm_inputs
@@ -92,6 +93,25 @@ MODEL_CHANGES = {
         "train_cfg.num_points": 64,
     },
 }
+# These fail in validation, or in their sampler, without more of mmcv than the usual models need.
+VALIDATED_CHANGES = {
+    "guided_anchoring/ga-retinanet_r50_fpn_1x_coco.py": NARROW_RESNET
+    | {
+        "neck.in_channels": WIDTHS,
+        "neck.out_channels": 8,
+        "bbox_head.in_channels": 8,
+        "bbox_head.feat_channels": 8,
+        "bbox_head.loc_filter_thr": 0.001,
+        "test_cfg.score_thr": 0.0,
+    },
+    "pisa/faster-rcnn_r50_fpn_pisa_1x_coco.py": R_CNN | {"train_cfg.rcnn.sampler.score_thr": 0.0},
+    "carafe/mask-rcnn_r50_fpn-carafe_1x_coco.py": MASK_R_CNN,
+    "dcn/faster-rcnn_r50_fpn_dpool_1x_coco.py": R_CNN
+    | {
+        "roi_head.bbox_roi_extractor.roi_layer.output_channels": 8,
+        "roi_head.bbox_roi_extractor.roi_layer.deform_fc_channels": 8,
+    },
+}
 
 
 class OperatorLog(TorchDispatchMode):
@@ -105,9 +125,9 @@ class OperatorLog(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def small_config(path):
+def small_config(path, changes=None):
     config = Config.fromfile(CONFIGS / path)
-    config.merge_from_dict({f"model.{key}": value for key, value in MODEL_CHANGES[path].items()})
+    config.merge_from_dict({f"model.{key}": value for key, value in (changes or MODEL_CHANGES[path]).items()})
     return config
 
 
@@ -144,21 +164,56 @@ def write_squares(folder):
         cv2.imwrite(str(folder / f"{index}.png"), image)
         images.append({"id": index, "file_name": f"{index}.png", "height": SIDE, "width": SIDE})
         shape = {"bbox": [x, y, side, side], "segmentation": [[x, y, x + side, y, x + side, y + side, x, y + side]]}
+        shape["iscrowd"] = 0
         annotations.append({"id": index + 1, "image_id": index, "category_id": 1, "area": side**2, **shape})
-    labels = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "person"}]}
+    categories = [{"id": number, "name": name} for number, name in enumerate(CocoDataset.METAINFO["classes"], 1)]
+    labels = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
     (folder / "labels.json").write_text(json.dumps(labels))
+
+
+def use_small_images(config, folder, **dataset):
+    for loader in (config.train_dataloader, config.val_dataloader, config.test_dataloader):
+        loader.update(num_workers=0, persistent_workers=False)
+        loader.dataset.update(data_root=str(folder), **dataset)
+        next(step for step in loader.dataset.pipeline if step.type.endswith("Resize")).scale = (SIDE, SIDE)
+    config.update(work_dir=str(folder / "work"), randomness={"seed": 0}, log_level="ERROR")
+
+
+def use_squares(config, folder):
+    write_squares(folder)
+    use_small_images(config, folder, ann_file="labels.json", data_prefix={"img": ""})
+    config.val_evaluator.ann_file = str(folder / "labels.json")
+
+
+def train_and_validate(config):
+    """An epoch of two steps, and then the config's own metric."""
+    config.train_cfg.max_epochs, config.default_hooks.checkpoint = 1, None
+    runner, called = Runner.from_cfg(config), set()
+
+    def note_call(frame, event, _):
+        if frame.f_globals.get("__name__", "").startswith("mylib.compat.extensions"):
+            called.add(frame.f_code.co_name)
+
+    sys.settrace(note_call)
+    try:
+        runner.train()
+    finally:
+        sys.settrace(None)
+    scalars = {name: history.current() for name, history in runner.message_hub.log_scalars.items()}
+    return {"called": sorted(called), "scalars": {name: float(value) for name, value in scalars.items()}}
+
+
+def validate_on_squares(path, folder):
+    config = small_config(path, VALIDATED_CHANGES[path])
+    use_squares(config, folder)
+    return train_and_validate(config)
 
 
 def train_with_the_runner(folder):
     """Then loads the checkpoint as a user would, and predicts."""
-    write_squares(folder)
     config = small_config("mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py")
-    for loader in (config.train_dataloader, config.test_dataloader):
-        loader.update(num_workers=0, persistent_workers=False)
-        loader.dataset.update(data_root=str(folder), ann_file="labels.json", data_prefix={"img": ""})
-        next(step for step in loader.dataset.pipeline if step.type == "Resize").scale = (SIDE, SIDE)
-    config.update(val_cfg=None, val_dataloader=None, val_evaluator=None, param_scheduler=None, log_level="ERROR")
-    config.update(work_dir=str(folder / "work"), randomness={"seed": 0})
+    use_squares(config, folder)
+    config.update(val_cfg=None, val_dataloader=None, val_evaluator=None, param_scheduler=None)
     config.train_cfg.max_epochs, config.default_hooks.checkpoint.interval = 6, 6
     config.optim_wrapper.clip_grad = {"max_norm": 10}
     runner = Runner.from_cfg(config)
@@ -206,6 +261,7 @@ def main(folder):
     init_default_scope("mmdet")
     outcomes = {path.partition("/")[0]: outcome_of(predict_and_train, path) for path in MODEL_CHANGES}
     outcomes |= {"switch": outcome_of(compare_the_switch), "runner": outcome_of(train_with_the_runner, folder)}
+    outcomes |= {path: outcome_of(validate_on_squares, path, folder) for path in VALIDATED_CHANGES}
     (folder / "outcomes.json").write_text(json.dumps(outcomes))
 
 

@@ -32,6 +32,8 @@ EXTENSIONS = {
         (
             "mmcv.ops.multi_scale_deform_attn.multi_scale_deformable_attn_pytorch",
             "mmcv.ops.diff_iou_rotated.diff_iou_rotated_2d",
+            "mmcv.ops.carafe.carafe_naive",
+            "mmcv.ops.masked_conv.masked_conv2d",
         ),
     ),
     "MultiScaleDeformableAttention": Extension("MultiScaleDeformableAttention", "_attention"),
@@ -40,6 +42,7 @@ EXTENSIONS = {
         "_attention",
         ("groundingdino.models.GroundingDINO.ms_deform_attn.multi_scale_deformable_attn_pytorch",),
     ),
+    "sam2": Extension("sam2._C", "_sam2"),
 }
 
 
@@ -98,7 +101,7 @@ def provide(name: str, *, force: bool = False) -> Provision:
     """Supplies a compiled extension that is missing. Call it before the library that needs it is imported.
 
     Args:
-        name: "mmcv", "MultiScaleDeformableAttention" or "groundingdino".
+        name: "mmcv", "MultiScaleDeformableAttention", "groundingdino" or "sam2".
         force: supply it even if the real extension is installed, as when it was built for another torch.
 
     Returns:

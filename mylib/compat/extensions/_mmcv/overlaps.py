@@ -18,7 +18,10 @@ def with_last_pixel(boxes: Tensor, offset: int) -> Tensor:
 
 
 def from_clockwise_radians(boxes: Tensor) -> Tensor:
-    return in_degrees(boxes, clockwise=True)
+    """mmcv reads a row's first five numbers, and to it a box with two negative sides is the one with positive sides."""
+    centres, sides, angles = boxes[:, :2], boxes[:, 2:4], boxes[:, 4:5]
+    sides = torch.where((sides < 0).all(1, keepdim=True), -sides, sides)
+    return in_degrees(torch.cat([centres, sides, angles], 1), clockwise=True)
 
 
 def in_degrees(boxes: Tensor, clockwise: bool) -> Tensor:
@@ -27,14 +30,22 @@ def in_degrees(boxes: Tensor, clockwise: bool) -> Tensor:
     return torch.cat([boxes[:, :-1], boxes[:, -1:] * math.degrees(-1 if clockwise else 1)], 1)
 
 
+def _check_floating(name: str, ious: Tensor) -> None:
+    """mmcv makes the result in the dtype of the first boxes."""
+    if ious.numel() and not ious.is_floating_point():
+        raise TypeError(f"{name}: bboxes1 must be floating, got {ious.dtype}")
+
+
 @torch.no_grad()
 def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
+    _check_floating("box_iou_rotated", ious)
     if ious.numel():  # an empty set of boxes may have any shape
         first, second = from_clockwise_radians(boxes1), from_clockwise_radians(boxes2)
         ious.copy_(ops.box_iou_rotated(first, second, paired=aligned, mode=_MODES[mode_flag]).view_as(ious))
 
 
 def bbox_overlaps(bboxes1: Tensor, bboxes2: Tensor, ious: Tensor, mode: int, aligned: bool, offset: int) -> None:
+    _check_floating("bbox_overlaps", ious)
     first, second = with_last_pixel(bboxes1, offset), with_last_pixel(bboxes2, offset)
     ious.copy_(ops.box_iou(first, second, paired=aligned, mode=_MODES[mode]))
 

@@ -16,6 +16,16 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
     return ops.nms(with_last_pixel(boxes, offset), scores, _as_float32(iou_threshold))
 
 
+def nms_match(dets: Tensor, iou_threshold: float) -> list[list[int]]:
+    """For each kept box, its index and those of the boxes that it suppresses, all best first."""
+    boxes, scores = dets[:, :4], dets[:, 4]
+    leaders = ops.nms_groups(boxes, scores, _just_under(iou_threshold)).tolist()
+    groups: dict[int, list[int]] = {}
+    for index in scores.argsort(descending=True, stable=True).tolist():
+        groups.setdefault(leaders[index], []).append(index)
+    return list(groups.values())
+
+
 def nms_rotated(
     dets: Tensor,
     scores: Tensor,
@@ -27,7 +37,7 @@ def nms_rotated(
 ) -> Tensor:
     """mmcv takes the labels, as a sixth column too, and does not use them."""
     threshold = _just_under(iou_threshold) if dets.is_cpu else _as_float32(iou_threshold)
-    return ops.nms_rotated(from_clockwise_radians(dets[:, :5]), scores, threshold)
+    return ops.nms_rotated(from_clockwise_radians(dets), scores, threshold)
 
 
 @torch.no_grad()
