@@ -119,7 +119,7 @@ AGAINST: dict[str, dict[str, Callable[[], Case]]] = {
         "roi_align/one-channel-train": partial(
             pooling, "roi_align", (16, 1, 200, 304), 512, (32, 400), 28, 2, True, train=True
         ),
-        # Every block has whole tiles and many samples, so occupancy decides.
+        # Every bin has many pixels, so the loads in flight decide.
         "roi_align/occupancy": partial(pooling, "roi_align", P2, 4000, (64, 224), 7, -1, True, channels_last=True),
         "roi_pool/train-deterministic": partial(
             deterministic, partial(pooling, "roi_pool", C4, 128, (32, 700), 7, train=True)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from records import Draw, all_records
+from records import Draw, all_records, assert_identical, map_tensors
 
 from emulator import ASCENDING, DESCENDING, SHUFFLED, cuda_kernels
 from mylib import ops
@@ -52,6 +52,64 @@ def test_tiles(name, shape):
     check(name, arguments_for(name, SHAPES[shape]), SHUFFLED, deterministic=False)
     check(name, arguments_for(name, SHAPES[shape], torch.bfloat16), DESCENDING, deterministic=False)
     check(name, arguments_for(name, SHAPES[shape], torch.float64), ASCENDING, deterministic=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param((72, (18, 35), 3, [7, 7], 2), id="whole packs, several tiles"),
+        pytest.param((67, (17, 5), 2, [9, 17], -1), id="odd channels, several pieces"),
+        pytest.param((8, (19, 21), 2, [2, 1], 35), id="several rounds along both axes"),
+    ],
+)
+def test_upright_boxes_in_each_layout(shape, layout, dtype):
+    arguments = arguments_for("multiscale_roi_align", shape, dtype) | {"aligned": True}
+    arguments = map_tensors(lambda tensor: tensor.contiguous(memory_format=layout), arguments, ["features"])
+    check("multiscale_roi_align", arguments, SHUFFLED, deterministic=False)
+
+
+def test_an_inverted_box_is_sampled_backwards():
+    arguments = arguments_for("roi_align", (5, (20, 37), 3, [3, 9], 3)) | {"aligned": True}
+    arguments["boxes"] = arguments["boxes"][:, [0, 3, 4, 1, 2]]
+    check("roi_align", arguments, SHUFFLED, deterministic=False)
+
+
+@pytest.mark.parametrize(
+    ("size", "boxes"),
+    [
+        pytest.param((1026, 1, 1, 2), [[1, 0, 0, 1, 1], [1025, 0, 0, 2, 1]], id="images"),
+        pytest.param((1, 1, 2, 560), [[0, 3, 0, 9, 1], [0, 515, 0, 521, 1], [0, 1, 0, 558, 2]], id="tiles"),
+    ],
+)
+def test_boxes_that_share_their_sets_stay_apart(size, boxes):
+    arguments = {"input": Draw(0).normal(*size).float(), "boxes": torch.tensor(boxes).float(), "output_size": [1, 2]}
+    check("roi_align", arguments, ASCENDING, deterministic=False)
+
+
+def test_more_boxes_than_a_block_looks_through_at_once():
+    boxes = torch.full((256 * 32 + 40, 5), torch.nan)
+    boxes[:, 0], boxes[::137, 1:] = 0, Draw(0).boxes(61, 9, 9).float()
+    check("roi_align", {"input": torch.randn(1, 1, 9, 9), "boxes": boxes, "output_size": [1, 1]}, SHUFFLED, False)
+
+
+@pytest.mark.parametrize("channels", [1, 9])
+@pytest.mark.parametrize("name", ["roi_align", "multiscale_roi_align"])
+def test_upright_boxes_give_the_same_bits_in_any_order_unasked(name, channels):
+    record, arguments, results = all_records()[name], arguments_for(name, (channels, (9, 20), 12, [3, 3], 2)), []
+    for order in (ASCENDING, DESCENDING, SHUFFLED):
+        with cuda_kernels(order):
+            results.append(record.with_gradients(record.function, arguments))
+        assert_identical(results[-1], results[0])
+
+
+def test_an_infinite_gradient_reaches_only_the_pixels_of_its_bin():
+    features, upstream = torch.ones(1, 1, 12, 12, requires_grad=True), torch.ones(1, 1, 2, 2)
+    upstream[0, 0, 0, 1] = torch.inf
+    with cuda_kernels():
+        ops.roi_align(features, torch.tensor([[0, 0.5, 0.5, 8.5, 8.5]]), 2, sampling_ratio=1).backward(upstream)
+    assert (~features.grad[0, 0].isfinite()).nonzero().tolist() == [[2, 6], [2, 7], [3, 6], [3, 7]]
 
 
 @pytest.mark.parametrize("name", ["roi_align", "roi_pool"])

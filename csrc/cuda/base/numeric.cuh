@@ -6,6 +6,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <cstring>
 #include <stdexcept>
 #include <type_traits>
 
@@ -82,12 +83,30 @@ __device__ Pack<Acc<T>, N> load_pack(const T* source) {
   return wide;
 }
 
+// The unsigned type that moves so many bytes in one instruction.
+template <int kBytes>
+using BitsOf = std::conditional_t<
+    kBytes == 16, uint4,
+    std::conditional_t<
+        kBytes == 8, uint2,
+        std::conditional_t<kBytes == 4, unsigned, std::conditional_t<kBytes == 2, unsigned short, unsigned char>>>>;
+
+// `target` is in global memory. An assignment would do, but nvcc often splits that into a store for each element.
+template <typename T, int N>
+__device__ void store_whole(T* target, const Pack<T, N>& values) {
+  using Bits = BitsOf<alignof(Pack<T, N>)>;
+  Bits parts[sizeof values / sizeof(Bits)];
+  memcpy(parts, &values, sizeof values);
+#pragma unroll
+  for (unsigned i = 0; i < sizeof values / sizeof(Bits); ++i) __stwb(reinterpret_cast<Bits*>(target) + i, parts[i]);
+}
+
 template <int N, typename T>
 __device__ void store_pack(T* target, const Pack<Acc<T>, N>& wide) {
   Pack<T, N> stored;
 #pragma unroll
   for (int i = 0; i < N; ++i) stored[i] = narrow<T>(wide[i]);
-  *reinterpret_cast<Pack<T, N>*>(target) = stored;
+  store_whole(target, stored);
 }
 
 // Atomic sums go to float32 or float64 buffers only: rounding each step to 16 bits would lose small terms.

@@ -1,4 +1,5 @@
-// A block works out each sample of its tile once, into a table that all the tile's channels then use.
+// Rotated and position-sensitive boxes, which go sample by sample. A block works out each sample of its tile once, into
+// a table that all the tile's channels then use.
 #include "cuda/roi/tile.cuh"
 
 namespace mylib::cuda {

@@ -1,11 +1,12 @@
 // The RoI family on CUDA. A call first locates its boxes, one thread each, and then pools every map in one launch.
 //
-//   locate.cu         boxes to regions: image, map, geometry
-//   bilinear.cu       roi_align and its rotated, position-sensitive and pyramid forms; the atomic backward
-//   few_channels.cu   the same for masks and images
-//   pixels.cu         roi_pool and ps_roi_pool; their atomic backward
-//   ordered.cu        the deterministic backward of all of them
-//   transpose.cu      to and from channels-last
+//   locate.cu           boxes to regions: image, map, geometry
+//   upright_pool.cu     roi_align and the pyramid pooler
+//   upright_spread.cu   their backward, which needs no atomics
+//   bilinear.cu         roi_align_rotated and ps_roi_align; their atomic backward
+//   few_channels.cu     the forward of all those for masks and images; the atomic backward of the last two
+//   pixels.cu           roi_pool and ps_roi_pool; their atomic backward
+//   ordered.cu          the deterministic backward of those that otherwise use atomics
 #pragma once
 
 #include <cstdint>
@@ -52,6 +53,7 @@ struct Boxes {
 // Fills `pooling.regions`, which all that follows reads.
 void locate_boxes(Stream stream, const Pooling& pooling, const Boxes& boxes);
 
+void pool_upright(Stream stream, const Pooling& pooling, void* output);
 void pool_bilinear(Stream stream, const Pooling& pooling, void* output);
 void pool_few_channels(Stream stream, const Pooling& pooling, void* output);
 void pool_pixels(Stream stream, const Pooling& pooling, void* output, uint32_t* argmax_or_null);
@@ -63,18 +65,10 @@ void spread_few_channels(Stream stream, const Pooling& pooling, const void* grad
 void spread_average(Stream stream, const Pooling& pooling, const void* grad);
 void spread_argmax(Stream stream, const Pooling& pooling, const void* grad, const uint32_t* argmax);
 
-// Writes every element of maps that hold `pooling.dtype`.
+// These write every element of maps that hold `pooling.dtype`.
+void spread_upright(Stream stream, const Pooling& pooling, const void* grad, uint32_t* scratch);
 void spread_in_order(Stream stream, const Pooling& pooling, const void* grad, const uint32_t* argmax_or_null);
 
-// [count, rows, columns] to [count, columns, rows]. The source holds the target's dtype or, `from_sums`, that of sums.
-struct Transposition {
-  const void* source;
-  void* target;
-  Dtype dtype;
-  bool from_sums;
-  int64_t count, rows, columns;
-};
-
-void transpose(Stream stream, const Transposition& matrices);
+int64_t upright_scratch_words(const Pooling& pooling);
 
 }  // namespace mylib::cuda

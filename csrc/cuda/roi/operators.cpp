@@ -3,8 +3,10 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "cuda/base/host.h"
+#include "cuda/base/layouts.h"
 #include "cuda/roi/launchers.h"
 #include "ops/roi/checks.h"
 #include "ops/roi/kernels.h"
@@ -22,24 +24,16 @@ at::ScalarType working_type(const at::Tensor& features, const at::Tensor& boxes)
   return roi::coordinate_type(features, boxes) == at::kDouble ? at::kDouble : features.scalar_type();
 }
 
+// roi_align and the pyramid pooler. Their kernels work on any layout in place, and use no atomics.
+bool is_upright(const Call& call) {
+  return call.options().method == Method::kBilinear && !call.options().position_sensitive;
+}
+
 // Whether the RoIs read enough of the maps to pay for a channels-last copy, on which a warp's accesses are adjacent.
 bool repays_channels_last(const Call& call, at::IntArrayRef pooled_shape, double map_pixels) {
+  if (is_upright(call) || call.options().position_sensitive) return false;
   const double bins = double(pooled_shape[0]) * double(pooled_shape[2] * pooled_shape[3]);
-  return !call.options().position_sensitive && pooled_shape[1] >= kWarpSize && 4 * bins >= map_pixels;
-}
-
-at::Tensor to_channels_last(Stream stream, const at::Tensor& map) {
-  at::Tensor copy = at::empty(map.sizes(), map.options(), at::MemoryFormat::ChannelsLast);
-  transpose(stream, {map.const_data_ptr(), copy.mutable_data_ptr(), dtype_of(map), /*from_sums=*/false, map.size(0),
-                     map.size(1), map.size(2) * map.size(3)});
-  return copy;
-}
-
-at::Tensor sums_to_contiguous(Stream stream, const at::Tensor& sums, at::ScalarType dtype) {
-  at::Tensor copy = at::empty(sums.sizes(), sums.options().dtype(dtype));
-  transpose(stream, {sums.const_data_ptr(), copy.mutable_data_ptr(), dtype_of(copy), /*from_sums=*/true, sums.size(0),
-                     sums.size(2) * sums.size(3), sums.size(1)});
-  return copy;
+  return pooled_shape[1] >= kWarpSize && 4 * bins >= map_pixels;
 }
 
 bool is_packed(const at::Tensor& map) {
@@ -111,6 +105,8 @@ std::tuple<at::Tensor, at::Tensor> pool(const Call& call, at::TensorList inputs,
     pool_pixels(stream, located.pooling, output.mutable_data_ptr(), places);
   } else if (output.size(1) <= kFewChannels) {
     pool_few_channels(stream, located.pooling, output.mutable_data_ptr());
+  } else if (is_upright(call)) {
+    pool_upright(stream, located.pooling, output.mutable_data_ptr());
   } else {
     pool_bilinear(stream, located.pooling, output.mutable_data_ptr());
   }
@@ -123,7 +119,7 @@ Tensors spread(const Call& call, const at::Tensor& upstream, const at::Tensor& b
   const Stream stream = guard.stream();
   const at::Tensor grad = upstream.to(working_type(upstream, boxes)).contiguous();
   const Method method = call.options().method;
-  const bool ordered = wants_determinism();
+  const bool ordered = is_upright(call) || wants_determinism();
 
   double pixels = 0;
   for (size_t i = 0; i < call.scales.size(); ++i) {
@@ -141,7 +137,10 @@ Tensors spread(const Call& call, const at::Tensor& upstream, const at::Tensor& b
   }
 
   const Located located(stream, call, maps, boxes, grad);
-  if (ordered) {
+  if (is_upright(call)) {
+    const at::Tensor scratch = at::empty({upright_scratch_words(located.pooling)}, grad.options().dtype(at::kInt));
+    spread_upright(stream, located.pooling, grad.const_data_ptr(), static_cast<uint32_t*>(scratch.mutable_data_ptr()));
+  } else if (ordered) {
     spread_in_order(stream, located.pooling, grad.const_data_ptr(), argmax_or_null);
   } else if (method == Method::kMaximum) {
     spread_argmax(stream, located.pooling, grad.const_data_ptr(), argmax_or_null);
@@ -154,7 +153,10 @@ Tensors spread(const Call& call, const at::Tensor& upstream, const at::Tensor& b
   }
 
   for (size_t i = 0; i < maps.size(); ++i) {
-    if (transposes && !layouts.channels_last[i]) maps[i] = sums_to_contiguous(stream, maps[i], grad.scalar_type());
+    if (transposes && !layouts.channels_last[i]) {
+      const at::Tensor sums = std::exchange(maps[i], at::empty(maps[i].sizes(), grad.options()));
+      copy_from_channels_last(stream, sums, maps[i]);
+    }
     maps[i] = maps[i].to(upstream.scalar_type());
   }
   return maps;

@@ -143,6 +143,11 @@ T __ldg(const T* address) {
   return *address;
 }
 
+template <typename T>
+void __stwb(T* address, T value) {
+  *address = value;
+}
+
 // Barriers, votes and shuffles
 
 inline void __threadfence() {}

@@ -1,7 +1,7 @@
 // ATen's copy between memory formats is coalesced on one side only; this goes through shared memory to be so on both.
 #include "cuda/base/launch.cuh"
 #include "cuda/base/numeric.cuh"
-#include "cuda/roi/launchers.h"
+#include "cuda/base/transpose.h"
 
 namespace mylib::cuda {
 namespace {
