@@ -13,7 +13,6 @@ namespace mylib::cuda {
 namespace {
 
 constexpr int64_t kThreadsPerMultiprocessor = 2048;
-constexpr int64_t kLeastLoads = 4;                 // of a thread, to repay combining its total with others
 constexpr int64_t kMostInPart = int64_t{1} << 30;  // elements, so that a block counts ties in 32 bits
 
 // Whether every load and store can move `pack` elements along `inner`, one of the grid's axes.
@@ -32,13 +31,13 @@ void share_slots(ReduceGrid& grid, Stream stream) {
   const auto wants_more = [&](int workers) {
     const bool coalesces_better = grid.runs_inside && workers < kWarpSize;
     return (coalesces_better || grid.slots * workers < resident) && 2 * workers * adjacent_slots <= kReduceThreads &&
-           grid.positions > workers * kLeastLoads;
+           grid.positions > workers * kReduceLoads;
   };
-  for (grid.workers = 1; wants_more(grid.workers);) grid.workers *= 2;
-  const int64_t tiles = ceil_div<int64_t>(grid.slots, kReduceThreads / grid.workers);
-  const int64_t to_fill = resident / kReduceThreads / tiles,
-                worthwhile = grid.positions / (4 * kLeastLoads * grid.workers);
+  while (wants_more(grid.workers())) ++grid.worker_bits;
+  const int64_t to_fill = resident / kReduceThreads / grid.tiles();
+  const int64_t worthwhile = grid.positions / (4 * kReduceLoads * grid.workers());
   grid.parts = std::max(std::min(to_fill, worthwhile), ceil_div(grid.positions, kMostInPart / grid.pack));
+  grid.part_size = ceil_div(grid.positions, grid.parts);
 }
 
 ReduceGrid plan(const checks::ReduceLayout& layout, const at::Tensor& input, Stream stream) {

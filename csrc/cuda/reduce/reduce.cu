@@ -1,10 +1,14 @@
 // A thread keeps a total for each element of its pack, whichever axis that lies along, so inner and outer reductions
 // differ only in which threads then combine their totals. Totals are integers: any order gives the same bits.
+//
+// A thread issues four loads before it uses the first. That keeps enough bytes in flight to read at the speed of
+// memory.
 #include <cstring>
 
 #include "cuda/base/collective.cuh"
+#include "cuda/base/indexing.cuh"
 #include "cuda/base/launch.cuh"
-#include "cuda/base/numeric.cuh"
+#include "cuda/base/packs.cuh"
 #include "cuda/reduce/reduce.h"
 
 namespace mylib::cuda {
@@ -17,23 +21,29 @@ struct Larger {
   }
 };
 
-__host__ __device__ inline int64_t task_count(const ReduceGrid& grid) {
-  return ceil_div<int64_t>(grid.slots, kReduceThreads / grid.workers) * grid.parts;
+// `locate` as a loop. nvcc would unroll that one, with its divisions, for each load in flight.
+__device__ ReduceOffsets locate_in_loop(const ReduceAxis* axes, int count, int64_t index) {
+  ReduceOffsets offsets;
+#pragma unroll 1
+  for (; count > 1; --count, ++axes) offsets = offsets + axes->stride * take_digit(index, axes->size);
+  return offsets + axes->stride * index;
 }
 
 // A thread's share of its block's task: one slot, and every `workers`-th position of one part.
 class Share {
  public:
   __device__ Share(const ReduceGrid& grid, int64_t task) : grid_(grid) {
-    const int thread = threadIdx.x, slots = kReduceThreads / grid.workers;
-    const int64_t slot = task / grid.parts * slots + (grid.runs_inside ? thread / grid.workers : thread % slots);
-    const int64_t part_size = ceil_div(grid.positions, grid.parts), first = task % grid.parts * part_size;
-    const int worker = grid.runs_inside ? thread % grid.workers : thread / slots;
+    const int thread = threadIdx.x, slot_bits = grid.slot_bits();
+    const int64_t tile = grid.parts == 1 ? task : task / grid.parts,
+                  first = (task - tile * grid.parts) * grid.part_size;
+    const int64_t slot =
+        (tile << slot_bits) + (grid.runs_inside ? thread >> grid.worker_bits : thread & ((1 << slot_bits) - 1));
+    const int worker = grid.runs_inside ? thread & (grid.workers() - 1) : thread >> slot_bits;
     has_slot_ = slot < grid.slots;
     leads_ = has_slot_ && worker == 0;
-    start_ = locate(grid.axes, grid.kept_axes, has_slot_ ? slot : 0);
+    start_ = locate_in_loop(grid.axes, grid.kept_axes, has_slot_ ? slot : 0);
     begin_ = first + worker;
-    end_ = !has_slot_ ? 0 : first + part_size < grid.positions ? first + part_size : grid.positions;
+    end_ = has_slot_ ? min(first + grid.part_size, grid.positions) : 0;
   }
 
   // The start of the slice to which element `i` of a pack belongs. Threads past the last slot get the first.
@@ -42,19 +52,18 @@ class Share {
   // Whether this thread, alone in its block, reports the total of element `i`.
   __device__ bool reports(int i) const { return leads_ && (i == 0 || !grid_.runs_inside); }
 
-  // Calls `visit(offsets)` for each of the thread's packs.
-  template <typename Visit>
-  __device__ void for_each_pack(Visit visit) const {
+  // Calls `visit(bits, offset in the input's gradient, is_repeat)` for each of the thread's packs of `input`. The last
+  // loads are made up to a whole set by repeating a pack, because a branch among them would make each wait for the
+  // last.
+  template <int N, typename Key, typename Visit>
+  __device__ void for_each_pack(const Key* input, Visit visit) const {
     const ReduceAxis* reduced = grid_.axes + grid_.kept_axes;
-    const int workers = grid_.workers;
-    if (grid_.reduced_axes == 1) {  // no divisions, and several loads in flight
+    if (grid_.reduced_axes == 1) {  // no divisions
       const ReduceOffsets stride = reduced->stride;
-#pragma unroll 4
-      for (int64_t position = begin_; position < end_; position += workers) visit(start_ + stride * position);
+      load_in_sets<N>(input, visit, [&](int64_t position) { return stride * position; });
     } else {
-      for (int64_t position = begin_; position < end_; position += workers) {
-        visit(start_ + locate(reduced, grid_.reduced_axes, position));
-      }
+      load_in_sets<N>(input, visit,
+                      [&](int64_t position) { return locate_in_loop(reduced, grid_.reduced_axes, position); });
     }
   }
 
@@ -64,17 +73,35 @@ class Share {
     if (grid_.runs_inside) {
 #pragma unroll
       for (int i = 1; i < N; ++i) totals[0] = function(totals[0], totals[i]);
-      totals[0] = among_threads(totals[0], 1, grid_.workers, function);
+      totals[0] = among_threads(totals[0], 1, grid_.workers(), function);
 #pragma unroll
       for (int i = 1; i < N; ++i) totals[i] = totals[0];
-    } else if (grid_.workers > 1) {
+    } else if (grid_.workers() > 1) {
 #pragma unroll
       for (int i = 0; i < N; ++i)
-        totals[i] = among_threads(totals[i], kReduceThreads / grid_.workers, kReduceThreads, function);
+        totals[i] = among_threads(totals[i], 1 << grid_.slot_bits(), kReduceThreads, function);
     }
   }
 
  private:
+  template <int N, typename Key, typename Visit, typename Locate>
+  __device__ void load_in_sets(const Key* input, Visit visit, Locate offsets_of) const {
+    const int workers = grid_.workers();
+#pragma unroll 1
+    for (int64_t first = begin_; first < end_; first += kReduceLoads * workers) {
+      Stored<Key, N> loaded[kReduceLoads];
+      int64_t in_gradient[kReduceLoads];
+#pragma unroll
+      for (int i = 0; i < kReduceLoads; ++i) {
+        const ReduceOffsets at = start_ + offsets_of(first + i * workers < end_ ? first + i * workers : first);
+        loaded[i] = Stored<Key, N>::read_only(input + at.input);
+        in_gradient[i] = at.grad_input;
+      }
+#pragma unroll
+      for (int i = 0; i < kReduceLoads; ++i) visit(loaded[i].unpacked(), in_gradient[i], first + i * workers >= end_);
+    }
+  }
+
   // Combines the threads whose indices differ only in the bits from `low` up to, but not including, `high`.
   template <typename T, typename Combine>
   __device__ static T among_threads(T value, int low, int high, Combine function) {
@@ -95,21 +122,17 @@ class Share {
   bool has_slot_, leads_;
 };
 
-template <int N, typename Key>
-__device__ Pack<Key, N> load_bits(const Key* source) {
-  return *reinterpret_cast<const Pack<Key, N>*>(source);
-}
-
+// Without launch bounds the compiler would save registers by issuing the loads one or two at a time.
 template <typename Key, int N>
-__global__ void reduce_kernel(const __grid_constant__ ReduceGrid grid, Ranking<Key> ranking, const Key* input,
-                              Key* result, int64_t* totals) {
-  for (int64_t task : block_stride(task_count(grid))) {
+__global__ void __launch_bounds__(kReduceThreads, N < 16 ? 4 : 2)
+    reduce_kernel(const __grid_constant__ ReduceGrid grid, Ranking<Key> ranking, const Key* input, Key* result,
+                  int64_t* totals) {
+  for (int64_t task : block_stride(grid.tasks())) {
     const Share share(grid, task);
     Key best[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) best[i] = Ranking<Key>::kLowest;
-    share.for_each_pack([&](const ReduceOffsets& at) {
-      const Pack<Key, N> bits = load_bits<N>(input + at.input);
+    share.for_each_pack<N>(input, [&](const Pack<Key, N>& bits, int64_t, bool) {
 #pragma unroll
       for (int i = 0; i < N; ++i) best[i] = Larger()(best[i], ranking.key(bits[i]));
     });
@@ -153,19 +176,19 @@ __device__ Key divide(Dtype dtype, Key bits, int64_t divisor) {
 enum Steps { kCount = 1, kSpread = 2, kBoth = 3 };
 
 template <typename Key, int N>
-__global__ void reduce_backward_kernel(const __grid_constant__ ReduceGrid grid, Ranking<Key> ranking, Dtype dtype,
-                                       ReduceGradientData<Key> data, Steps steps) {
-  for (int64_t task : block_stride(task_count(grid))) {
+__global__ void __launch_bounds__(kReduceThreads, 2)
+    reduce_backward_kernel(const __grid_constant__ ReduceGrid grid, Ranking<Key> ranking, Dtype dtype,
+                           ReduceGradientData<Key> data, Steps steps) {
+  for (int64_t task : block_stride(grid.tasks())) {
     const Share share(grid, task);
     Key cutoff[N], portion[N];
     int ties[N] = {};
 #pragma unroll
     for (int i = 0; i < N; ++i) cutoff[i] = ranking.cutoff(data.result[share.slice(i).result]);
     if (steps & kCount) {
-      share.for_each_pack([&](const ReduceOffsets& at) {
-        const Pack<Key, N> bits = load_bits<N>(data.input + at.input);
+      share.for_each_pack<N>(data.input, [&](const Pack<Key, N>& bits, int64_t, bool is_repeat) {
 #pragma unroll
-        for (int i = 0; i < N; ++i) ties[i] += ranking.key(bits[i]) >= cutoff[i];
+        for (int i = 0; i < N; ++i) ties[i] += !is_repeat & (ranking.key(bits[i]) >= cutoff[i]);
       });
       share.combine(ties, Sum());
     }
@@ -180,11 +203,10 @@ __global__ void reduce_backward_kernel(const __grid_constant__ ReduceGrid grid, 
       }
     }
     if (steps == kCount) continue;
-    share.for_each_pack([&](const ReduceOffsets& at) {
-      Pack<Key, N> bits = load_bits<N>(data.input + at.input);
+    share.for_each_pack<N>(data.input, [&](Pack<Key, N> bits, int64_t in_gradient, bool) {
 #pragma unroll
       for (int i = 0; i < N; ++i) bits[i] = ranking.key(bits[i]) >= cutoff[i] ? portion[i] : Key{0};
-      *reinterpret_cast<Pack<Key, N>*>(data.grad_input + at.grad_input) = bits;
+      store_whole(data.grad_input + in_gradient, bits);
     });
   }
 }
@@ -195,8 +217,7 @@ template <typename Key>
 void launch_reduce(Stream stream, const ReduceGrid& grid, Ranking<Key> ranking, const Key* input, Key* result,
                    int64_t* totals) {
   const auto kernel = grid.pack == 1 ? reduce_kernel<Key, 1> : reduce_kernel<Key, kWidestPack<Key>>;
-  launch(kernel, stream, grid_for_blocks(stream, task_count(grid), kReduceThreads), grid, ranking, input, result,
-         totals);
+  launch(kernel, stream, grid_for_blocks(stream, grid.tasks(), kReduceThreads), grid, ranking, input, result, totals);
   if (!totals) return;
   const int64_t count = grid.slots * (grid.runs_inside ? 1 : grid.pack);
   launch(keys_to_values_kernel<Key>, stream, grid_for_threads(stream, count), ranking, totals, result, count);
@@ -206,7 +227,7 @@ template <typename Key>
 void launch_reduce_backward(Stream stream, const ReduceGrid& grid, Ranking<Key> ranking, Dtype dtype,
                             const ReduceGradientData<Key>& data) {
   const auto kernel = grid.pack == 1 ? reduce_backward_kernel<Key, 1> : reduce_backward_kernel<Key, kWidestPack<Key>>;
-  const Grid blocks = grid_for_blocks(stream, task_count(grid), kReduceThreads);
+  const Grid blocks = grid_for_blocks(stream, grid.tasks(), kReduceThreads);
   if (data.totals) launch(kernel, stream, blocks, grid, ranking, dtype, data, kCount);
   launch(kernel, stream, blocks, grid, ranking, dtype, data, data.totals ? kSpread : kBoth);
 }
