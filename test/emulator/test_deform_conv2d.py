@@ -3,8 +3,9 @@
 import pytest
 import torch
 from records import all_records, map_tensors
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from emulator import cuda_kernels
+from emulator import DEFAULT_GPU, H100, cuda_kernels
 from mylib import ops
 
 RECORD = all_records()["deform_conv2d"]
@@ -22,8 +23,8 @@ def call(images, channels, side, filters, groups=1, offset_groups=1, kernel=1):
     }
 
 
-def check(arguments, deterministic):
-    with cuda_kernels(deterministic=deterministic):
+def check(arguments, deterministic, gpu=DEFAULT_GPU):
+    with cuda_kernels(deterministic=deterministic, gpu=gpu):
         actual = RECORD.with_gradients(ops.deform_conv2d, arguments)
     RECORD.assert_matches(actual, RECORD.with_gradients(ops.deform_conv2d, arguments), arguments)
 
@@ -44,10 +45,84 @@ def test_wide_packs_and_teams_that_loop(channels, groups, offset_groups, dtype):
         check(arguments, deterministic)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param((1, 136, 3, 4, 1, 1, 3), id="two slabs of channels"),
+        pytest.param((2, 8, 12, 4, 2, 2, 3), id="two stretches of samples"),
+        pytest.param((1, 8, 35, 2), id="cells that share a bin"),
+    ],
+)
+def test_corners_merged_before_vector_atomics(shape, dtype):
+    check(map_tensors(lambda tensor: tensor.to(dtype), call(*shape)), deterministic=False, gpu=H100)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("images", "channels", "side", "offset_groups", "kernel"),
+    [
+        pytest.param(2, 144, 3, 2, 3, id="whole packs, several lines"),
+        pytest.param(1, 11, 9, 1, 3, id="odd channels"),
+        pytest.param(2, 2, 33, 1, 1, id="several shares of rows"),
+    ],
+)
+def test_depthwise(images, channels, side, offset_groups, kernel, dtype):
+    arguments = map_tensors(
+        lambda tensor: tensor.to(dtype), call(images, channels, side, channels, channels, offset_groups, kernel)
+    )
+    check(arguments, deterministic=dtype == torch.float64, gpu=H100)
+
+
+def test_depthwise_in_more_than_one_slab():
+    check(call(1, 2, 15, 2, groups=2, offset_groups=2, kernel=5), deterministic=True)  # sorting fills the workspace
+
+
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "mylib":
+            with self:  # to see the operators that it calls
+                return function.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **(kwargs or {}))
+        if "bmm" in function.name():
+            self.dtypes.append(args[1].dtype)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("groups", "products"), [(1, 2), (8, 0)], ids=["dense", "depthwise"])
+def test_the_backward_multiplies_in_16_bits_or_not_at_all(groups, products):
+    a = map_tensors(torch.Tensor.half, call(1, 8, 3, 8, groups))
+    operands = a["input"], a["input"], a["offset"], a["weight"], (1, 1), (0, 0), (1, 1), a["mask"]
+    with cuda_kernels(), Products() as seen:
+        torch.ops.mylib._deform_conv2d_backward(*operands, 31)
+    assert seen.dtypes == [torch.float16] * products
+
+
+@pytest.mark.parametrize("wide_offsets", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_16_bit_products_do_not_swamp_the_offsets_gradient_on_a_smooth_map(dtype, wide_offsets):
+    """Corners differ by a hundredth of their size, and no sample lies over the edge, where they would differ more."""
+    arguments = call(1, 32, 8, 16)
+    arguments["input"] = 100 + arguments["input"]
+    arguments["offset"] = torch.rand(1, 2, 8, 8) * 0.8 + 0.1
+    arguments["offset"][:, 0, -1] -= 1
+    arguments["offset"][:, 1, :, -1] -= 1
+    arguments = map_tensors(lambda tensor: tensor.to(dtype), arguments, RECORD.data if wide_offsets else None)
+    with cuda_kernels():
+        actual = RECORD.with_gradients(ops.deform_conv2d, arguments)[2]
+    exact = RECORD.expected(arguments)[2]
+    error = (actual.double() - exact).norm() / exact.norm()
+    assert error < (3e-5 if wide_offsets else torch.finfo(dtype).eps / 2)
+
+
+@pytest.mark.parametrize("groups", [1, 4], ids=["dense", "depthwise"])
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_each_gradient_alone(deterministic):
-    a = call(2, 4, 3, 5)
-    operands = torch.randn(2, 5, 3, 3), a["input"], a["offset"], a["weight"], (1, 1), (0, 0), (1, 1), a["mask"]
+def test_each_gradient_alone(deterministic, groups):
+    a = call(2, 4, 3, 4, groups)
+    operands = torch.randn(2, 4, 3, 3), a["input"], a["offset"], a["weight"], (1, 1), (0, 0), (1, 1), a["mask"]
     for wanted in (0, 1, 2, 4, 8, 16):
         with cuda_kernels(deterministic=deterministic):
             actual = torch.ops.mylib._deform_conv2d_backward(*operands, wanted)

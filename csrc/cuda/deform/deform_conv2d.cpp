@@ -8,7 +8,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "cuda/base/host.h"
+#include "cuda/base/layouts.h"
+#include "cuda/base/tensors.h"
 #include "ops/deform/checks.h"
 
 namespace mylib::cuda {
@@ -46,59 +47,87 @@ at::Tensor part_of(const at::Tensor& planes, const DeformSlab& slab) {
   return planes.narrow(0, slab.first_image, slab.images).narrow(2, slab.first_pixel, slab.image_pixels);
 }
 
+// A slab of a channels-last tensor, as [row, channel].
+at::Tensor rows_of(const at::Tensor& tensor, const DeformSlab& slab) {
+  const int64_t first = slab.first_image * tensor.size(2) * tensor.size(3) + slab.first_pixel;
+  return tensor.permute({0, 2, 3, 1}).view({-1, tensor.size(1)}).narrow(0, first, slab.pixels());
+}
+
 // The first `pixels` rows of a contiguous matrix as [group, pixel, column of the group].
 at::Tensor by_group(const at::Tensor& rows, int64_t pixels, int64_t groups) {
   return rows.narrow(0, 0, pixels).view({pixels, groups, -1}).transpose(0, 1);
 }
 
-// [group, filter, tap and channel].
-at::Tensor weight_matrices(const at::Tensor& weight, const Shape& shape, at::ScalarType dtype) {
-  const at::Tensor dense =
-      weight.permute({0, 2, 3, 1}).to(dtype, false, false, at::MemoryFormat::Contiguous).contiguous();
-  return dense.view({shape.groups, shape.group_filters(), -1});
+void* data_or_null(const at::Tensor& tensor) {
+  return tensor.defined() ? const_cast<void*>(tensor.const_data_ptr()) : nullptr;
 }
 
-// The operands in the layouts and dtypes that the kernels read.
+Maps maps_or_null(const at::Tensor& tensor) {
+  return tensor.defined() ? maps_of(tensor) : Maps{};
+}
+
+// The operands in the layouts that the kernels read.
 class Operands {
  public:
-  Operands(const Arguments& arguments, bool reads_input)
-      : shape(deform::shape_of(arguments)), dtype_(dtype_of(arguments.input)) {
+  Operands(Stream stream, const Arguments& arguments, bool reads_input)
+      : shape(deform::shape_of(arguments)),
+        is_depthwise(shape.group_channels() == 1 && shape.group_filters() == 1),
+        arguments_(arguments) {
     TORCH_CHECK_VALUE(shape.channels <= kMaxPixelColumns / shape.taps(),
                       "deform_conv2d: on CUDA, input's channels times weight's taps must be at most ", kMaxPixelColumns,
                       ", got ", shape.channels, " * ", shape.taps());
-    const at::ScalarType wide = accumulation_type(arguments.input);
-    if (reads_input) input_ = arguments.input.contiguous(at::MemoryFormat::ChannelsLast);
-    offset_ = arguments.offset.to(wide).flatten(2);
-    if (arguments.mask.defined()) mask_ = arguments.mask.to(wide).flatten(2);
+    if (reads_input) input_ = to_channels_last(stream, arguments.input);
+    weight = is_depthwise
+                 ? arguments.weight.permute({1, 2, 3, 0}).contiguous()
+                 : arguments.weight.permute({0, 2, 3, 1}).contiguous().view({shape.groups, shape.group_filters(), -1});
+  }
+
+  int64_t depth() const { return shape.channels * shape.taps(); }
+
+  // What a pixel takes of the workspace, with so many matrices of columns. A depthwise layer has none, and is cut into
+  // slabs only to keep its indices within 32 bits.
+  int64_t pixel_bytes(int matrices) const {
+    if (is_depthwise) return shape.channels + shape.offset_groups * shape.taps();
+    return (matrices * depth() + shape.filters) * weight.element_size();
   }
 
   DeformSamples samples(const DeformSlab& slab) const {
-    return {shape, slab, dtype_, input_.defined() ? input_.const_data_ptr() : nullptr, planes(offset_), planes(mask_)};
+    return {shape,
+            slab,
+            dtype_of(weight),
+            data_or_null(input_),
+            maps_of(arguments_.offset),
+            maps_or_null(arguments_.mask),
+            is_depthwise ? weight.const_data_ptr() : nullptr};
   }
 
   const Shape shape;
+  const bool is_depthwise;
+  at::Tensor weight;  // [tap, channel] if depthwise, and otherwise [group, filter, tap and channel]
 
  private:
-  static DeformPlanes planes(const at::Tensor& tensor) {
-    if (!tensor.defined()) return {};
-    return {tensor.const_data_ptr(), tensor.stride(0), tensor.stride(1), tensor.stride(2)};
-  }
-
-  Dtype dtype_;
-  at::Tensor input_, offset_, mask_;
+  const Arguments& arguments_;
+  at::Tensor input_;
 };
 
-void* data_or_null(const at::Tensor& tensor) {
-  return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
+void convolve_depthwise(Stream stream, const Operands& operands, const at::Tensor& bias, const at::Tensor& output) {
+  constexpr auto kFormat = at::MemoryFormat::ChannelsLast;
+  const at::Tensor result =
+      output.is_contiguous(kFormat) ? output : at::empty(output.sizes(), output.options(), kFormat);
+  const at::Tensor dense_bias = bias.defined() ? bias.contiguous() : bias;
+  for (const DeformSlab& slab : cut_into_slabs(operands.shape, stream, operands.pixel_bytes(0))) {
+    launch_depthwise(stream, operands.samples(slab), data_or_null(dense_bias),
+                     rows_of(result, slab).mutable_data_ptr());
+  }
+  if (!result.is_same(output)) copy_from_channels_last(stream, result, output);
 }
 
 void convolve(Stream stream, const Arguments& arguments, const at::Tensor& output) {
-  const Operands operands(arguments, /*reads_input=*/true);
+  const Operands operands(stream, arguments, /*reads_input=*/true);
+  if (operands.is_depthwise) return convolve_depthwise(stream, operands, arguments.bias, output);
   const Shape& shape = operands.shape;
-  const int64_t depth = shape.channels * shape.taps();
-  const auto slabs = cut_into_slabs(shape, stream, (depth + shape.filters) * output.element_size());
-  const at::Tensor weight = weight_matrices(arguments.weight, shape, output.scalar_type());
-  const at::Tensor workspace = at::empty({slabs[0].pixels(), depth}, output.options());
+  const auto slabs = cut_into_slabs(shape, stream, operands.pixel_bytes(1));
+  const at::Tensor workspace = at::empty({slabs[0].pixels(), operands.depth()}, output.options());
   const at::Tensor planes = output.view({shape.images, shape.filters, -1});
 
   for (const DeformSlab& slab : slabs) {
@@ -110,72 +139,115 @@ void convolve(Stream stream, const Arguments& arguments, const at::Tensor& outpu
     at::Tensor product = target.view({shape.groups, shape.group_filters(), slab.pixels()});
     const at::Tensor columns = by_group(workspace, slab.pixels(), shape.groups).transpose(1, 2);
     if (arguments.bias.defined()) {
-      at::baddbmm_out(product, arguments.bias.reshape({shape.groups, -1, 1}), weight, columns);
+      at::baddbmm_out(product, arguments.bias.reshape({shape.groups, -1, 1}), operands.weight, columns);
     } else {
-      at::bmm_out(product, weight, columns);
+      at::bmm_out(product, operands.weight, columns);
     }
     if (!direct) part.copy_(target);
   }
 }
 
-void scatter_in_order(Stream stream, const DeformSamples& samples, const at::Tensor& column_grads,
-                      const at::Tensor& grad_input) {
-  const at::Tensor weights = at::empty({4 * samples.count()}, column_grads.options());
-  const at::Tensor places = at::empty(weights.sizes(), weights.options().dtype(at::kLong));
+// Adds a slab's part to the input's gradient, if that is wanted. `grads` is as launch_deform_merge takes it.
+void spread(Stream stream, const DeformSamples& samples, const at::Tensor& grads, const at::Tensor& sums) {
+  if (!sums.defined()) return;
+  if (!wants_determinism())
+    return launch_deform_merge(stream, samples, grads.const_data_ptr(), sums.mutable_data_ptr());
+  const at::Tensor weights = sums.new_empty({4 * samples.count()}), places = sums.new_empty(weights.sizes(), at::kLong);
   launch_deform_list_corners(stream, samples, places.mutable_data_ptr<int64_t>(), weights.mutable_data_ptr());
   const auto [sorted, order] = places.sort(/*stable=*/std::optional<bool>(true), /*dim=*/0);
   launch_deform_sum_corners(stream, samples, sorted.const_data_ptr<int64_t>(), order.const_data_ptr<int64_t>(),
-                            weights.const_data_ptr(), column_grads.const_data_ptr(), grad_input.mutable_data_ptr());
+                            weights.const_data_ptr(), grads.const_data_ptr(), sums.mutable_data_ptr());
 }
 
-// The wanted gradients but the bias's, in the accumulation type and any layout. The products are in that type too: the
-// gradient of an offset is a difference of sums, which 16-bit column gradients would swamp.
-Gradients backward(Stream stream, const at::Tensor& grad, const Arguments& arguments, int64_t wanted) {
-  const auto wants = [wanted](int operand) { return deform::wants(wanted, operand); };
-  const bool positions = wants(deform::kOffset) || wants(deform::kMask), through = positions || wants(deform::kInput);
-  const bool in_order = wants(deform::kInput) && wants_determinism();
-  const Operands operands(arguments, /*reads_input=*/positions || wants(deform::kWeight));
-  const Shape& shape = operands.shape;
-  const at::ScalarType wide = accumulation_type(grad);
-  const at::TensorOptions options = grad.options().dtype(wide);
+// The backward of one call. `sums` holds the wanted gradients but the bias's, in any dtype and layout.
+class Backward {
+ public:
+  Backward(Stream stream, const at::Tensor& grad, const Arguments& arguments, int64_t wanted)
+      : stream_(stream),
+        steers_(deform::wants(wanted, deform::kOffset) || deform::wants(wanted, deform::kMask)),
+        operands_(stream, arguments, /*reads_input=*/steers_ || deform::wants(wanted, deform::kWeight)),
+        grad_(to_channels_last(stream, grad)) {
+    const at::TensorOptions wide = grad.options().dtype(accumulation_type(grad));
+    const auto zeros_for = [&](const at::Tensor& tensor) {
+      return at::empty(tensor.sizes(), wide, at::MemoryFormat::ChannelsLast).zero_();
+    };
+    if (deform::wants(wanted, deform::kInput)) sums[deform::kInput] = zeros_for(arguments.input);
+    if (deform::wants(wanted, deform::kWeight)) sums[deform::kWeight] = zeros_for(arguments.weight);
+    if (deform::wants(wanted, deform::kOffset))
+      sums[deform::kOffset] = arguments.offset.new_empty(arguments.offset.sizes());
+    if (deform::wants(wanted, deform::kMask)) sums[deform::kMask] = arguments.mask.new_empty(arguments.mask.sizes());
+    operands_.is_depthwise ? without_columns() : through_columns();
+  }
 
   Gradients sums;
-  if (wants(deform::kInput)) {
-    sums[deform::kInput] = at::empty(arguments.input.sizes(), options, at::MemoryFormat::ChannelsLast).zero_();
-  }
-  if (wants(deform::kOffset)) sums[deform::kOffset] = at::empty(arguments.offset.sizes(), options);
-  if (wants(deform::kMask)) sums[deform::kMask] = at::empty(arguments.mask.sizes(), options);
-  at::Tensor weight, grad_weight;
-  if (through) weight = weight_matrices(arguments.weight, shape, wide);
-  if (wants(deform::kWeight)) {
-    const at::Tensor rows = at::empty({shape.filters, shape.y.kernel, shape.x.kernel, shape.group_channels()}, options);
-    grad_weight = rows.zero_().view({shape.groups, shape.group_filters(), -1});
-    sums[deform::kWeight] = rows.permute({0, 3, 1, 2});
+
+ private:
+  std::vector<DeformSlab> slabs(int matrices) const {
+    const Shape& shape = operands_.shape;
+    const bool sorts = sums[deform::kInput].defined() && wants_determinism();
+    const int64_t sort_bytes = sorts ? shape.offset_groups * shape.taps() * kSortBytesPerSample : 0;
+    return cut_into_slabs(shape, stream_, operands_.pixel_bytes(matrices) + sort_bytes);
   }
 
-  const int64_t depth = shape.channels * shape.taps();
-  const int64_t sort_bytes = in_order ? shape.offset_groups * shape.taps() * kSortBytesPerSample : 0;
-  const auto slabs = cut_into_slabs(shape, stream, (depth + shape.filters) * c10::elementSize(wide) + sort_bytes);
-  const at::Tensor workspace = at::empty({slabs[0].pixels(), depth}, options);
-  const at::Tensor grad_rows = at::empty({slabs[0].pixels(), shape.filters}, options), planes = grad.flatten(2);
-  // The kernel replaces the columns' gradients with the columns.
-  const DeformGradients targets{through ? workspace.const_data_ptr() : nullptr,
-                                grad_weight.defined() ? workspace.mutable_data_ptr() : nullptr,
-                                in_order ? nullptr : data_or_null(sums[deform::kInput]),
-                                data_or_null(sums[deform::kOffset]), data_or_null(sums[deform::kMask])};
-
-  for (const DeformSlab& slab : slabs) {
-    const at::Tensor part = part_of(planes, slab).transpose(1, 2);
-    grad_rows.narrow(0, 0, slab.pixels()).view(part.sizes()).copy_(part);
-    const at::Tensor grads = by_group(grad_rows, slab.pixels(), shape.groups);
-    at::Tensor columns = by_group(workspace, slab.pixels(), shape.groups);
-    if (through) at::bmm_out(columns, grads, weight);
-    if (in_order) scatter_in_order(stream, operands.samples(slab), workspace, sums[deform::kInput]);
-    if (positions || targets.input || targets.columns) launch_deform_backward(stream, operands.samples(slab), targets);
-    if (grad_weight.defined()) grad_weight.baddbmm_(grads.transpose(1, 2), columns);
+  DeformSlopes slopes(const at::Tensor& grads, const at::Tensor& residuals = {}, const at::Tensor& columns = {}) const {
+    return {steers_ ? grads.const_data_ptr() : nullptr, data_or_null(residuals), data_or_null(columns),
+            maps_or_null(sums[deform::kOffset]), maps_or_null(sums[deform::kMask])};
   }
-  return sums;
-}
+
+  void without_columns() const {
+    const at::Tensor& grad_weight = sums[deform::kWeight];
+    for (const DeformSlab& slab : slabs(0)) {
+      const DeformSamples samples = operands_.samples(slab);
+      const at::Tensor grads = rows_of(grad_, slab);
+      spread(stream_, samples, grads, sums[deform::kInput]);
+      if (steers_) launch_deform_slopes(stream_, samples, slopes(grads));
+      if (!grad_weight.defined()) continue;
+      const at::Tensor shares =
+          grad_weight.new_empty({ceil_div(slab.pixels(), kDepthwiseShare), samples.shape.taps(), grads.size(1)});
+      launch_depthwise_weight(stream_, samples, grads.const_data_ptr(), shares.mutable_data_ptr());
+      grad_weight.view({grads.size(1), -1}).add_(shares.sum(0).t());
+    }
+  }
+
+  // Products are in the input's dtype, so 16-bit ones run on tensor cores. Rounding the columns' gradients costs the
+  // offsets' gradient about one rounding to that dtype, even on smooth maps, since all four corners meet the same
+  // rounded numbers. If that gradient or the mask's is wider, a second product gives what the rounding took.
+  bool needs_residuals() const {
+    const auto differs = [&](const at::Tensor& sum) { return sum.defined() && sum.dtype() != grad_.dtype(); };
+    return grad_.element_size() == 2 && (differs(sums[deform::kOffset]) || differs(sums[deform::kMask]));
+  }
+
+  void through_columns() const {
+    const Shape& shape = operands_.shape;
+    const at::Tensor &weight = operands_.weight, &grad_weight = sums[deform::kWeight];
+    const std::vector<DeformSlab> all = slabs(1 + needs_residuals());
+    const at::Tensor workspace = grad_.new_empty({all[0].pixels(), operands_.depth()});
+    const at::Tensor residuals = needs_residuals() ? grad_.new_empty(workspace.sizes()) : at::Tensor();
+    for (const DeformSlab& slab : all) {
+      const DeformSamples samples = operands_.samples(slab);
+      const at::Tensor grads = by_group(rows_of(grad_, slab), slab.pixels(), shape.groups);
+      at::Tensor columns = by_group(workspace, slab.pixels(), shape.groups);
+      if (steers_ || sums[deform::kInput].defined()) at::bmm_out(columns, grads, weight);
+      if (residuals.defined()) {
+        at::Tensor rest = by_group(residuals, slab.pixels(), shape.groups);
+        at::baddbmm_out(rest, columns, grads, weight, /*beta=*/-1);
+      }
+      spread(stream_, samples, workspace, sums[deform::kInput]);
+      if (grad_weight.defined()) {
+        // The kernel replaces the columns' gradients with the columns.
+        launch_deform_slopes(stream_, samples, slopes(workspace, residuals, workspace));
+        grad_weight.permute({0, 2, 3, 1}).view(weight.sizes()).add_(at::bmm(grads.transpose(1, 2), columns));
+      } else if (steers_) {
+        launch_deform_slopes(stream_, samples, slopes(workspace, residuals));
+      }
+    }
+  }
+
+  const Stream stream_;
+  const bool steers_;  // whether the offsets' gradient is wanted, or the mask's
+  const Operands operands_;
+  const at::Tensor grad_;
+};
 
 at::Tensor empty_result(const deform::ResultSpec& spec, const at::TensorOptions& options) {
   return at::empty(C10_AS_INTARRAYREF_SLOW(spec.sizes), options, spec.format);
@@ -205,7 +277,7 @@ deform::GradientTuple deform_conv2d_backward(const at::Tensor& grad, const at::T
 
   Gradients results;
   if (grad.numel() > 0 && (wanted & ~(1 << deform::kBias))) {
-    results = backward(guard.stream(), grad.to(arguments.input.scalar_type()), arguments, wanted);
+    results = Backward(guard.stream(), grad.to(arguments.input.scalar_type()), arguments, wanted).sums;
   }
   if (deform::wants(wanted, deform::kBias))
     results[deform::kBias] = grad.sum({0, 2, 3}, false, accumulation_type(grad));
@@ -215,7 +287,8 @@ deform::GradientTuple deform_conv2d_backward(const at::Tensor& grad, const at::T
     if (!sum.defined()) {
       sum = result.zero_();
     } else if (sum.dtype() != result.dtype() || sum.strides() != result.strides()) {
-      sum = result.copy_(sum);
+      i == deform::kInput ? copy_from_channels_last(guard.stream(), sum, result) : void(result.copy_(sum));
+      sum = result;
     }
   }
   return std::tuple_cat(results);
