@@ -38,6 +38,7 @@ _PLACES = {
     "parse_dispatch_key": "torch:_C._dispatch_key_parse",
     # Tensors and transforms
     "are_transforms_active": "torch:_C._are_functorch_transforms_active",
+    "assert_async": "torch:_assert_async",
     "has_compatible_shallow_copy_type": "torch:_has_compatible_shallow_copy_type",
     "is_batched_tensor": "torch:_C._functorch.is_batchedtensor",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",

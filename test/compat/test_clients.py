@@ -68,6 +68,37 @@ def test_mask_r_cnn_has_the_same_losses_and_gradients():
     assert handle.calls["torchvision::roi_align"] == 1  # the mask targets
 
 
+class Pyramid(nn.Conv2d):
+    """Few CPUs convolve quickly in bfloat16, so these models are far smaller still."""
+
+    def forward(self, images):
+        fine = super().forward(images)
+        return {"0": fine, "1": nn.functional.max_pool2d(fine, 2)}
+
+
+def tiny_detector(name):
+    parts = {"backbone": Pyramid(3, 4, 8, 8), "min_size": 128, "max_size": 128}
+    anchors = detection.anchor_utils.AnchorGenerator([[24], [48]], [[0.5, 1, 2]] * 2)
+    if name == "RetinaNet":
+        return detection.RetinaNet(**parts, num_classes=5, anchor_generator=anchors, score_thresh=0.0)
+    parts |= {"box_head": nn.Flatten(), "box_predictor": detection.faster_rcnn.FastRCNNPredictor(4 * 7 * 7, 5)}
+    parts |= {"mask_head": nn.Identity(), "mask_predictor": nn.Conv2d(4, 5, 1), "box_detections_per_img": 8}
+    return detection.MaskRCNN(**parts, rpn_anchor_generator=anchors)
+
+
+@pytest.mark.parametrize("name", ["Mask R-CNN", "RetinaNet"])
+def test_detectors_are_served_under_autocast_and_pass_the_check(name):
+    model, image = tiny_detector(name).eval(), photo(128)
+    target = {"boxes": torch.tensor([[40.0, 10, 75, 55]]), "labels": torch.tensor([1]), "masks": image[0, :1] > 0.5}
+    with torch.autocast("cpu"), mylib.accelerate(check=True, strict=True) as handle, torch.no_grad():
+        (found,) = model(image)
+        losses = model.train()(image, [target])
+    assert len(found["boxes"]) > 4 and sum(losses.values()).isfinite()
+    wanted = ["paste_masks_in_image", "assign_targets_to_proposals"] if name == "Mask R-CNN" else ["sigmoid_focal_loss"]
+    assert all(any(called.endswith(part) for called in handle.calls) for part in [*wanted, "postprocess_detections"])
+    assert not handle.differences
+
+
 def test_mtcnn_finds_the_same_face(monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # newer torch refuses its weights' old format
     detector = MTCNN()

@@ -9,6 +9,7 @@ import torch
 from records import ms_deform_attn
 from support import PROJECT_ROOT
 from support.extensions import restoring_imports
+from support.replacements import reads_of
 from torch.testing import assert_close
 
 import mylib
@@ -76,6 +77,20 @@ def test_a_sample_exactly_one_pixel_before_the_map_has_no_slope(extension):
         4,
         0,
     ]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_attention_reads_no_value(extension, device):
+    value, shapes, locations, weights = ms_deform_attn.problem([(3, 5), (2, 2)]).values()
+    arguments = [tensor.to(device) for tensor in (value, shapes, torch.tensor([0, 15]), locations, weights)]
+    gradients = []
+
+    def both_passes():
+        output = extension.ms_deform_attn_forward(*arguments, 64)
+        gradients.extend(extension.ms_deform_attn_backward(*arguments, output, 64))
+
+    assert reads_of(both_passes) == 0
+    assert [gradient.shape for gradient in gradients] == [value.shape, locations.shape, weights.shape]
 
 
 def test_a_level_beyond_the_value_is_refused(extension):

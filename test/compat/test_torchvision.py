@@ -6,13 +6,15 @@ import pickle
 import pytest
 import torch
 from support import torchscript
-from support.switched import assert_left_alone, assert_switched
+from support.replacements import reads_of
+from support.switched import assert_left_alone, assert_served_exactly, assert_switched
 from torch import nn
 from torchvision import ops as tv
 from torchvision.models.detection import RetinaNet, _utils, anchor_utils, roi_heads, rpn, ssd
 
 import mylib
 from benchmarks.inputs import random_boxes
+from mylib.compat.checking import tensors_in
 
 
 def boxes(count):
@@ -38,9 +40,24 @@ def test_overlaps_and_their_losses(kind, dtype):
         assert_switched(f"{name}_loss", with_gradients(getattr(tv, f"{name}_loss"), first, second, reduction=reduction))
 
 
-def test_overlaps_of_integers_and_halves_keep_torchvisions_rounding():
-    for some in (boxes(5).long(), boxes(5).half()):
-        assert_left_alone("not all float32", lambda some=some: tv.box_iou(some, some))
+def test_overlaps_of_integers_keep_torchvisions_rounding():
+    some = boxes(5).long()
+    assert_left_alone("not floating", lambda: tv.box_iou(some, some))
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["box_iou", "complete_box_iou", "generalized_box_iou_loss"])
+def test_overlaps_of_16_bit_boxes(name, half):
+    for second in (boxes(30), boxes(30).to(half)):
+        assert_served_exactly(name, getattr(tv, name), boxes(30).to(half), second, autocast=half == torch.bfloat16)
+
+
+@pytest.mark.parametrize("kind", ["generalized", "distance", "complete"])
+def test_a_loss_broadcasts_only_as_torchvision_does(kind):
+    loss, some = getattr(tv, f"{kind}_box_iou_loss"), boxes(9)
+    assert_switched("loss", lambda: loss(some, some[:1], "mean"))
+    with mylib.accelerate(), pytest.raises(IndexError, match="shape of the mask"):
+        loss(some[:, None], some, "mean")
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.torchvision, "box_iou_rotated"), reason="an older torchvision")
@@ -58,6 +75,31 @@ def test_focal_loss():
         tv.sigmoid_focal_loss(logits, targets, reduction="max")
 
 
+@pytest.mark.parametrize("shape", [(), (7,)])
+def test_the_focal_loss_learns_its_options(shape):
+    logits, targets = 4 * torch.randn(20, 7), torch.rand(20, 7).round()
+    options = torch.tensor(0.3), torch.full(shape, 2.0)
+    assert_switched("focal_loss", with_gradients(lambda *o: tv.sigmoid_focal_loss(logits, targets, *o), *options))
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_focal_loss_of_16_bit_logits(reduction, autocast):
+    arguments = 4 * torch.randn(20, 7).bfloat16(), torch.rand(20, 7).round().bfloat16(), 0.25, 2, reduction
+    assert_served_exactly("focal_loss", tv.sigmoid_focal_loss, *arguments, autocast=autocast)
+
+
+def test_equal_scores_in_batched_nms_raise_no_alarm():
+    """Above 1,000 boxes torchvision sorts what it keeps, and not stably."""
+    arguments = boxes(1500).bfloat16(), torch.rand(1500).bfloat16(), torch.randint(30, (1500,)), 0.5
+    with torch.autocast("cpu"):
+        expected = tv.batched_nms(*arguments)
+        with mylib.accelerate(check=True) as handle:
+            kept = tv.batched_nms(*arguments)
+    assert kept.tolist() == sorted(expected.tolist(), key=lambda index: (-arguments[1][index], index))
+    assert "Differences (0 in 1 compared calls)" in handle.report()
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float32])
 def test_masks_to_boxes(dtype):
     masks = (torch.rand(6, 20, 30) > 0.98).to(dtype)
@@ -68,6 +110,7 @@ def test_pasting():
     masks, places = torch.rand(9, 1, 28, 28), boxes(9)
     for count in (9, 0):
         assert_switched("paste", lambda n=count: roi_heads.paste_masks_in_image(masks[:n], places[:n], (90, 120)))
+    assert_served_exactly("paste", roi_heads.paste_masks_in_image, masks.bfloat16(), places.bfloat16(), (90, 120))
     assert_left_alone("padding other than 1", lambda: roi_heads.paste_masks_in_image(masks, places, (90, 120), 2))
 
 
@@ -105,6 +148,22 @@ def test_matching():
         return sum(detector.compute_loss(targets, {"cls_logits": logits, "bbox_regression": codes}, anchors).values())
 
     assert_switched("RetinaNet.compute_loss", with_gradients(loss, torch.randn(3, 400, 5), torch.randn(3, 400, 4)))
+
+
+def test_a_true_box_that_overlaps_no_anchor_claims_none():
+    network, anchors, inside = proposal_network(), boxes(64), boxes(2)
+    truth = torch.cat([inside, torch.tensor([[500.0, 500, 520, 520]])])
+    matchers = _utils.Matcher(0.7, 0.3, True), _utils.SSDMatcher(0.5)
+
+    def matches(truth):
+        labels = network.assign_targets_to_anchors([anchors], [{"boxes": truth}])[0][0]
+        return [part.tolist() for part in (labels, *(matcher(tv.box_iou(truth, anchors)) for matcher in matchers))]
+
+    expected = matches(inside)
+    assert all(faulty != right for faulty, right in zip(matches(truth), expected, strict=True))
+    with mylib.accelerate(check=True) as handle:
+        assert matches(truth) == expected
+    assert sum(handle.corrections.values()) == 3 and not handle.differences
 
 
 @pytest.mark.parametrize(
@@ -156,3 +215,43 @@ def test_detections(candidates, most, threshold):
     heads.score_thresh = threshold
     for proposals in (anchors, [torch.cat(anchors), boxes(0)]):
         assert_switched("RoIHeads.postprocess", lambda p=proposals: heads.postprocess_detections(*flat, p, sizes))
+
+
+def single_shot_call(classes, anchors=600, **limits):
+    model = ssd.SSD(backbone(), anchor_utils.DefaultBoxGenerator([[2]]), (8, 8), classes, head=nn.Identity(), **limits)
+    head = {"cls_logits": 2 * torch.randn(3, anchors, classes), "bbox_regression": torch.randn(3, anchors, 4)}
+    return model.postprocess_detections, head, [boxes(anchors)] * 3, [(90, 120)] * 3
+
+
+@pytest.mark.parametrize(("candidates", "most"), [(40, 30), (40, 500), (400, 30)])
+def test_ssd_passes_over_anchors_with_nan_logits(candidates, most):
+    detect, head, *rest = single_shot_call(4, topk_candidates=candidates, detections_per_img=most)
+    head["cls_logits"][:, ::3, 2] = torch.nan
+    assert all(len(image["boxes"]) >= 30 for image in assert_switched("SSD", lambda: detect(head, *rest)))
+
+
+def test_ssd_with_one_class_reads_no_more_than_torchvision():
+    detect, *arguments = single_shot_call(2, topk_candidates=20, detections_per_img=30)
+    expected = reads_of(lambda: detect(*arguments))
+    with mylib.accelerate():
+        assert reads_of(lambda: detect(*arguments)) == 3 <= expected
+
+
+@pytest.mark.parametrize("classes", [2, 6])
+def test_detections_under_autocast(classes):
+    detect, head, anchors, sizes = single_shot_call(classes, topk_candidates=300)
+    logits, codes = head["cls_logits"].bfloat16(), head["bbox_regression"].bfloat16()
+    levels = {"cls_logits": list((logits - 3).split(400, 1)), "bbox_regression": list(codes.split(400, 1))}
+    calls = [
+        lambda: detect({"cls_logits": logits, "bbox_regression": codes}, anchors, sizes),
+        lambda: retinanet().postprocess_detections(levels, [list(image.split(400)) for image in anchors], sizes),
+        lambda: box_heads().postprocess_detections(logits[0], codes[0].repeat(1, classes), anchors[:1], sizes[:1]),
+    ]
+    for call in calls:
+        with torch.autocast("cpu"):
+            expected = tensors_in(call())
+            with mylib.accelerate(check=True, strict=True) as handle:
+                got = tensors_in(call())
+        assert [part.dtype for part in got] == [part.dtype for part in expected]
+        assert any("postprocess_detections" in name for name in handle.calls) and not handle.differences
+        assert got[1].max().item() == pytest.approx(expected[1].max().item(), rel=2**-7)

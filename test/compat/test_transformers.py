@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.switched import assert_left_alone, assert_switched
+from support.replacements import reads_of
+from support.switched import assert_left_alone, assert_served_exactly, assert_switched
 from torch.nn.functional import interpolate
 
 import mylib
@@ -67,10 +68,16 @@ def test_semantic_maps_need_no_scores_at_full_size(family):
 def test_semantic_maps_with_other_options():
     process, given = processor("SegformerImageProcessor").post_process_semantic_segmentation, outputs()
     assert_left_alone("without target sizes", lambda: process(given))
-    halves = outputs(dtype=torch.bfloat16)
-    assert_left_alone("half precision", lambda: process(halves, SIZES))
     if "return_segmentation_scores" in inspect.signature(process).parameters:
         assert_switched("semantic", lambda: process(given, SIZES, return_segmentation_scores=True), FLIPS)
+
+
+@pytest.mark.parametrize("task", ["semantic", "instance", "panoptic"])
+def test_maps_from_16_bit_outputs(task):
+    process = getattr(processor("Mask2FormerImageProcessor"), f"post_process_{task}_segmentation")
+    options = {"target_sizes": SIZES} | ({"label_ids_to_fuse": {0}} if task == "panoptic" else {})
+    given = outputs(dtype=torch.bfloat16)
+    assert_served_exactly(task, lambda given: process(given, **options), given, flips=FLIPS)
 
 
 @pytest.mark.parametrize("family", ["Mask2Former", "MaskFormer"])
@@ -133,6 +140,19 @@ def test_automatic_masks(name, thresholds):
     assert bool(assert_switched("filter_masks", generate)[0]) == (thresholds[0] < 1)
 
 
+@pytest.mark.parametrize("least_stability", [0.5, 1.0])
+def test_filtering_masks_does_not_read_for_each(least_stability):
+    logits, quality = ellipses(96, 32, 20).view(32, 3, 32, 32), 0.7 + 0.3 * torch.rand(32, 3)
+    filter_masks = functools.partial(
+        processor("SamImageProcessor").filter_masks, stability_score_thresh=least_stability
+    )
+    rest = (32, 32), [0, 0, 32, 32]
+    expected = reads_of(lambda: filter_masks(logits, quality, *rest))
+    with mylib.accelerate():
+        assert reads_of(lambda: filter_masks(logits, quality, *rest)) <= min(expected + 1, 9)
+    assert_served_exactly("filter_masks", lambda *halves: filter_masks(*halves, *rest)[1:], logits.bfloat16(), quality)
+
+
 def test_the_mask_generation_pipeline_stores_no_logits_at_full_size(monkeypatch):
     pipeline, image = sam_pipeline(4, num_hidden_layers=0), Image.new("RGB", (90, 80))
     pipeline.model.get_image_embeddings = lambda pixels: torch.zeros(1, 256, 64, 64)
@@ -161,6 +181,28 @@ def test_point_sampling(shape):
     assert_switched("point sampling", lambda: sample(align_corners=False))
     assert_left_alone("other options", lambda: sample(align_corners=True))
     assert_left_alone("other options", lambda: sample(align_corners=False, padding_mode="border"))
+
+
+def test_sampling_under_autocast_gives_float32():
+    from transformers.models.mask2former import modeling_mask2former as module
+
+    maps, points = torch.randn(3, 2, 7, 8).bfloat16(), torch.rand(3, 9, 2)
+    sample = functools.partial(module.sample_point, align_corners=False)
+    assert assert_served_exactly("point sampling", sample, maps, points).dtype == torch.float32
+    value, weights = torch.randn(2, 6, 2, 3).bfloat16(), torch.rand(2, 4, 2, 1, 3).bfloat16()
+    arguments = value, [(2, 3)], torch.rand(2, 4, 2, 1, 3, 2), weights
+    assert (
+        assert_served_exactly("attention", module.multi_scale_deformable_attention, *arguments).dtype == torch.float32
+    )
+
+
+@pytest.mark.parametrize("module", ["models.mask2former.modeling_mask2former", "loss.loss_rf_detr"])
+def test_the_pairwise_cross_entropy(module):
+    cross_entropy = pytest.importorskip(f"transformers.{module}").pair_wise_sigmoid_cross_entropy_loss
+    labels = torch.rand(4, 300).round()
+    logits = 20 * torch.cat([labels - 0.5, torch.randn(3, 300)])
+    assert_switched(f"{module}.pair_wise", lambda: cross_entropy(logits, labels))
+    assert assert_served_exactly("pair_wise", cross_entropy, logits.bfloat16(), labels).diagonal().abs().max() < 1e-4
 
 
 def test_the_losses_of_mask2former():

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 from records import assert_identical, assert_matches
+from support.replacements import reads_of
+from support.switched import assert_served_exactly
 
 import mylib
 from benchmarks.cases import yolo
@@ -123,6 +125,36 @@ def test_fast_nms_by_probiou(count, side):
     assert_identical(*found)
 
 
+@pytest.mark.parametrize("rotated", [False, True])
+@pytest.mark.parametrize("tiny", [1, 60])
+def test_a_few_tiny_boxes_are_compared_apart_from_the_rest(rotated, tiny, monkeypatch):
+    nms, boxes, scores = import_ultralytics("utils.nms"), turned(900, (8, 30)), torch.rand(900)
+    boxes[:tiny, :2] = 40 + torch.rand(tiny, 2) * torch.logspace(0, -4, tiny)[:, None]
+    boxes[:tiny, 2:4] = torch.logspace(0.08, -4, tiny)[:, None]
+    if not rotated:
+        boxes = torch.cat([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2], 1)
+    sizes, box_probiou = [], mylib.ops.box_probiou
+
+    def suppress():
+        return nms.TorchNMS.fast_nms(boxes, scores, 0.3, iou_func=nms.batch_probiou if rotated else nms.box_iou)
+
+    assert_identical(*both_ways(suppress, "fast_nms"))
+    with mylib.accelerate():
+        suppress()
+        monkeypatch.setattr(mylib.ops, "box_probiou", lambda *a, **k: sizes.append(len(a[1])) or box_probiou(*a, **k))
+        suppress()
+    assert sizes == ([tiny] if rotated and tiny > 1 else [])
+
+
+@pytest.mark.parametrize(("multi_label", "rotated"), list(itertools.product([False, True], repeat=2)))
+def test_nms_reads_no_more_for_each_image(multi_label, rotated):
+    nms, prediction = import_ultralytics("utils.nms"), head(extra=1).repeat(4, 1, 1)
+    options = {"nc": 6, "multi_label": multi_label, "rotated": rotated, "classes": [1, 2], "max_time_img": 1e9}
+    expected = reads_of(lambda: nms.non_max_suppression(prediction.clone(), **options))
+    with mylib.accelerate():
+        assert reads_of(lambda: nms.non_max_suppression(prediction.clone(), **options)) <= expected + 1
+
+
 @pytest.mark.parametrize("name", ["nms", "fast_nms"])
 @pytest.mark.parametrize("threshold", [0.5, 0.6])
 def test_upright_nms_rounds_its_threshold_alike(name, threshold):
@@ -159,25 +191,12 @@ def test_probiou_and_its_gradients():
     declined(lambda: metrics.probiou(first, second, CIoU=True), "CIoU=True")
 
 
-@pytest.mark.parametrize("shape", [(96, 128), (24, 32), (100, 301), (201, 130), (150, 217), (7, 500), (90, 128)])
-def test_masks(shape):
-    functions = import_ultralytics("utils.ops")
-    arguments = torch.randn(8, 24, 32), torch.randn(6, 8), 1.2 * random_boxes(6, *shape, (5, 200)) - 3, shape
-    for call in [
-        lambda: functions.process_mask(*arguments),
-        lambda: functions.process_mask(*arguments, upsample=True),
-        lambda: functions.process_mask_native(arguments[0].half(), *arguments[1:]),
-        lambda: functions.process_mask_native(arguments[0], arguments[1][:0], arguments[2][:0], shape),
-    ]:
-        actual, expected = both_ways(call, ("process_mask", "process_mask_native"))
-        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        assert (actual != expected).sum() <= 1
-
-
-def test_mask_iou_takes_binary_masks_only():
-    metrics, masks = import_ultralytics("utils.metrics"), torch.rand(9, 300).round()
-    assert_matches(*both_ways(lambda: metrics.mask_iou(masks[:4], masks[3:]), "mask_iou"), 1e-7)
-    declined(lambda: metrics.mask_iou(masks, masks / 2), "values other than 0 and 1")
+@pytest.mark.parametrize("autocast", [False, True])
+def test_overlaps_of_16_bit_boxes(autocast):
+    metrics, (first, second) = import_ultralytics("utils.metrics"), turned(40).bfloat16().chunk(2)
+    for other in (second, second.float()):
+        assert_served_exactly("bbox_iou", metrics.bbox_iou, first[:, :4], other[:, :4], True, True, autocast=autocast)
+        assert_served_exactly("probiou", metrics.batch_probiou, first, other, autocast=autocast)
 
 
 @pytest.mark.parametrize("topk2", [None, 1])
@@ -205,6 +224,8 @@ def test_attention_of_rt_detr():
     inputs = torch.randn(2, 5, 16), torch.rand(2, 5, 1, 4), torch.randn(2, 26, 16)
     found = both_ways(lambda: with_gradients(lambda *x: layer(*x, [[4, 5], [2, 3]]), *inputs), "deformable attention")
     assert_matches(*found, 1e-4)
+    with torch.autocast("cpu"):
+        assert_matches(*both_ways(lambda: layer(*inputs, [[4, 5], [2, 3]]).float(), "deformable attention"), 2**-7)
     with mylib.accelerate(layer) as handle:
         assert "way of its own" not in handle.report() and "no deformable attention" not in handle.report()
 

@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mylib
 from support.probes import run_probes
+from support.replacements import faults_of, pairs_of
 
 CONFIGS = Path(mmdet.__file__).parent / ".mim/configs"
 SIDE = 64
@@ -246,6 +247,8 @@ def compare_the_switch():
                 masks, flat.clone(), labels, meta, Config({"mask_thr_binary": threshold}), rescale
             )
         _, failed = run_probes(handle, "mmdet")
+    with mylib.accelerate() as unchecked:
+        failed |= dict.fromkeys(faults_of(pairs_of(unchecked, "mmdet")), "on a changed probe")
     calls = {name.rpartition(".")[2]: count for name, count in handle.calls.items()}
     return {"calls": calls, "differences": [*map(str, handle.differences)], "failed": failed, "report": handle.report()}
 

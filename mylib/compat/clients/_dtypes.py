@@ -32,16 +32,5 @@ def is_autocast(tensor: Tensor) -> bool:
 
 
 def widened_on_cuda(dtype: torch.dtype, like: Tensor) -> torch.dtype:
-    """After `exp`, `pow`, `sum`, `softmax` or `interpolate`. Autocast runs those in float32 on CUDA, but not on a CPU."""
+    """After `exp`, `pow`, `sum`, `softmax` or `interpolate`. Autocast runs those in float32 on CUDA only."""
     return torch.float32 if like.is_cuda and is_autocast(like) else dtype
-
-
-def grid_sample_dtype(maps: Tensor, points: Tensor) -> torch.dtype:
-    """Autocast runs `grid_sample` in float32 on a CPU, and in the wider of the two dtypes on CUDA."""
-    dtype = float_dtype(maps, points)
-    return torch.float32 if maps.is_cpu and is_autocast(maps) else dtype
-
-
-def attention_dtype(value: Tensor, locations: Tensor, weights: Tensor) -> torch.dtype:
-    """That of deformable attention written as a weighted sum over `grid_sample`."""
-    return widened_on_cuda(torch.promote_types(grid_sample_dtype(value, locations), float_dtype(value, weights)), value)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from mylib import ops
-from mylib.compat.clients import Arguments, Original, Sample, replaces, require, require_floats
+from mylib.compat.clients import Arguments, Original, Sample, float_dtype, replaces, require, require_numbers, widened
+from mylib.compat.clients._strides import in_the_originals_order
+from mylib.compat.clients._thresholds import rounded
 
 # On a CPU mmdet pastes only up to one pixel around a box. Beyond the box no probability reaches this.
 _LOWEST_MASK_THRESHOLD = 0.5
@@ -28,21 +30,26 @@ def _bbox_overlaps(
     require(mode in ("iou", "iof", "giou"), f"for mode={mode!r}")
     require(bboxes1.numel() and bboxes2.numel(), "for no boxes")
     require(bboxes1.shape[:-2] == bboxes2.shape[:-2], "for batches of different shapes")
-    require_floats(bboxes1, bboxes2)
+    require(bboxes1.dim() == bboxes2.dim() > 1, "for boxes that are not [..., N, 4]")
+    require(not is_aligned or bboxes1.shape == bboxes2.shape, "for boxes that do not pair up")
+    require_numbers(eps)
+    dtype = float_dtype(bboxes1, bboxes2)
     # mmdet divides by at least eps. A union is as large as either of its boxes, so one set's areas rule that out.
-    first, second = _least_area(bboxes1), _least_area(bboxes2)
+    first, second = torch.stack([_least_area(bboxes1), _least_area(bboxes2)]).tolist()
     divisor = first if mode == "iof" else max(first, second)
     require(first >= 0 and second >= 0 and divisor > 2 * eps, "for inverted boxes, or areas as small as eps")
     if mode == "giou":
-        return ops.generalized_box_iou(bboxes1, bboxes2, paired=is_aligned)
-    return ops.box_iou(bboxes1, bboxes2, paired=is_aligned, mode=mode)
+        overlaps = ops.generalized_box_iou(bboxes1, bboxes2, paired=is_aligned)
+    else:
+        overlaps = ops.box_iou(bboxes1, bboxes2, paired=is_aligned, mode=mode)
+    return in_the_originals_order(overlaps.to(dtype), original, bboxes1=bboxes1, bboxes2=bboxes2)
 
 
-def _least_area(boxes: Tensor) -> float:
+def _least_area(boxes: Tensor) -> Tensor:
     """Negative or NaN if any box is inverted or NaN."""
-    x1, y1, x2, y2 = boxes.detach().unbind(-1)
+    x1, y1, x2, y2 = widened(boxes.detach()).unbind(-1)
     width, height = x2 - x1, y2 - y1
-    return (width * height).min().item() if torch.minimum(width, height).min() >= 0 else -1.0
+    return (width * height).where(torch.minimum(width, height) >= 0, -1).min()
 
 
 def _masks_in_boxes(sample: Sample, owner: Any) -> Iterator[Arguments]:
@@ -80,16 +87,18 @@ def _paste_masks(
     require(threshold >= _LOWEST_MASK_THRESHOLD, f"for mask_thr_binary under {_LOWEST_MASK_THRESHOLD}")
     require(not activate_map, "for activate_map=True")
     require(len(mask_preds), "for no masks")
-    require(mask_preds.dtype == bboxes.dtype == torch.float32, "for tensors that are not float32")
-    scale, (height, width) = bboxes.new_tensor(img_meta["scale_factor"]).repeat(2), img_meta["ori_shape"][:2]
+    require(float_dtype(mask_preds, bboxes) != torch.float64, "for float64")
+    require(mask_preds.dim() == 4 and labels.shape == mask_preds.shape[:1], "for labels that do not fit the masks")
+    (height, width), factors = img_meta["ori_shape"][:2], img_meta["scale_factor"]
     if not rescale:
-        height, width = round(height * scale[1].item()), round(width * scale[0].item())
-    boxes = bboxes / scale if rescale else bboxes
+        width, height = (round(side * rounded(factors[i], torch.float32)) for i, side in enumerate((width, height)))
+    boxes = widened(bboxes) / bboxes.new_tensor(factors, dtype=torch.float32).repeat(2) if rescale else bboxes
     logits = mask_preds[:, 0] if self.class_agnostic else mask_preds[torch.arange(len(labels)), labels]
-    pasted = ops.paste_masks(logits.sigmoid(), boxes, (height, width), threshold)
+    pasted = ops.paste_masks(widened(logits).sigmoid(), boxes, (height, width), threshold)
     # mmdet paints a strip for a box that has no width or height.
-    if (thin := ~(boxes[:, 2:] > boxes[:, :2]).all(1)).any():
-        pasted[thin] = original(mask_preds=mask_preds[thin], bboxes=bboxes[thin], labels=labels[thin])
+    if len(thin := (~(boxes[:, 2:] > boxes[:, :2]).all(1)).nonzero()[:, 0]):
+        some = {"mask_preds": widened(mask_preds[thin]), "bboxes": widened(bboxes[thin]), "labels": labels[thin]}
+        pasted[thin] = original(**some)
     if rescale:  # mmdet's callers rely on this write
         bboxes.copy_(boxes)
     return pasted

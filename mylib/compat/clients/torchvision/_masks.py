@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from mylib import ops
-from mylib.compat.clients import Arguments, Original, Sample, replaces, require, require_floats
+from mylib.compat.clients import Arguments, Original, Sample, float_dtype, replaces, require, widened_on_cuda
 
 
 def _sparse_masks(sample: Sample, owner: Any) -> Iterator[Arguments]:
@@ -28,5 +28,7 @@ def _small_masks(sample: Sample, owner: Any) -> Iterator[Arguments]:
 def _paste(original: Original, masks: Tensor, boxes: Tensor, img_shape: Sequence[int], padding: int) -> Tensor:
     require(padding == 1, "for a padding other than 1")
     require(masks.dim() == 4 and masks.shape[2] == masks.shape[3], "for masks that are not square")
-    require_floats(masks, boxes)
-    return ops.paste_masks(masks[:, 0], boxes, list(img_shape), threshold=None, aligned=False)[:, None]
+    require(masks.shape[1] == 1 and len(img_shape) == 2, "for several masks in a box, or a size that is not (H, W)")
+    float_dtype(masks, boxes)
+    dtype = widened_on_cuda(masks.dtype, masks) if len(masks) else masks.dtype
+    return ops.paste_masks(masks[:, 0].to(dtype), boxes, list(img_shape), threshold=None, aligned=False)[:, None]

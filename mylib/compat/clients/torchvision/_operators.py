@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from mylib import ops
-from mylib.compat.clients import Arguments, Original, Sample, is_named, replaces, require
+from mylib.compat.clients import Arguments, Original, Sample, float_dtype, is_named, replaces, require
 from mylib.compat.clients.torchvision._dispatcher import are_moderate
+from mylib.compat.clients.torchvision._ties import with_ties_by_index
 
 _OPS = "torchvision.ops"
 
@@ -17,10 +18,11 @@ def _detections(sample: Sample, owner: Any) -> Iterator[Arguments]:
     yield {"boxes": sample.boxes(20), "scores": sample.rand(20), "idxs": sample.randint(3, 20), "iou_threshold": 0.3}
 
 
-@replaces(_OPS, "batched_nms", _detections)
+@replaces(_OPS, "batched_nms", _detections, compared_as=with_ties_by_index)
 def _batched_nms(original: Original, boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     # torchvision moves and broadcasts the classes, and reads nothing more once it sees that there are no boxes.
-    require(boxes.dim() == 2 and boxes.shape[1] == 4 and scores.dim() == 1, "for boxes that are not [N, 4]")
+    require(boxes.dim() == 2 and boxes.shape[1] == 4, "for boxes that are not [N, 4]")
+    require(isinstance(scores, Tensor) and scores.dim() == 1, "for scores that are not a vector")
     alike = isinstance(idxs, Tensor) and idxs.device == boxes.device and idxs.shape == scores.shape
     require(alike, "for classes that are not a tensor like the scores")
     return ops.batched_nms(boxes, scores, idxs, iou_threshold)
@@ -56,7 +58,6 @@ def _pool(
     """Where it declines, torchvision's loop over the levels calls mylib's roi_align."""
     require(scales is not None and len(x_filtered) == len(scales) > 1, "for a single level")
     require(not isinstance(sampling_ratio, float), "for a sampling ratio that is a float")
-    require(all(level.dtype == x_filtered[0].dtype for level in x_filtered), "for levels of several dtypes")
     usual_rule = (
         is_named(type(mapper), f"{_OPS}.poolers.LevelMapper")
         and (mapper.k_min, mapper.k_max, mapper.eps) == (-math.log2(scales[0]), -math.log2(scales[-1]), 1e-6)
@@ -64,9 +65,10 @@ def _pool(
         and isinstance(mapper.lvl0, int)
     )
     require(usual_rule, "for a level mapper of its own")
-    return ops.multiscale_roi_align(
-        x_filtered, boxes, output_size, scales, sampling_ratio, False, float(mapper.s0), mapper.lvl0
-    )
+    dtype = float_dtype(*x_filtered)
+    levels, rule = [level.to(dtype) for level in x_filtered], (float(mapper.s0), mapper.lvl0)
+    pooled = ops.multiscale_roi_align(levels, boxes, output_size, scales, sampling_ratio, False, *rule)
+    return pooled.to(x_filtered[0].dtype)
 
 
 def _kernel_calls(sample: Sample, owner: Any) -> Iterator[Arguments]:

@@ -1,7 +1,7 @@
 """Runs a library's own code, but puts off each bilinear resize until it is known what becomes of the result.
 
 Dozens of image processors resize maps and then crop, resize again, threshold or take an argmax, each in its own words.
-Here `interpolate` returns a stand-in without data. Those steps only extend its route, and the last one calls the
+Here `interpolate` returns a placeholder without data. Those steps only extend its route, and the last one calls the
 operator that needs no full-size floats. Any other use computes the values, so the result never depends on guessing.
 """
 
@@ -28,7 +28,7 @@ def with_deferred_resizes(run: Callable[[], Any]) -> Any:
     return result if _passing_on.get() else _computed(result)
 
 
-def with_stand_ins_passed_on(run: Callable[[], Any]) -> Any:
+def with_placeholders_passed_on(run: Callable[[], Any]) -> Any:
     """For a caller that hands one method's resized maps to the next. They are computed only if they outlive it."""
     token = _passing_on.set(True)
     try:
@@ -38,8 +38,8 @@ def with_stand_ins_passed_on(run: Callable[[], Any]) -> Any:
 
 
 def route_to(maps: Tensor) -> "Route":
-    """The one that a stand-in waits on, or else one that changes nothing."""
-    if isinstance(maps, _StandIn) and maps.values is None:
+    """The one that a placeholder waits on, or else one that changes nothing."""
+    if isinstance(maps, _Placeholder) and maps.values is None:
         return maps.route
     return Route(_computed(maps), list(maps.shape[-2:]))
 
@@ -52,17 +52,20 @@ class Route:
     via: Sequence[int] | None = None
     crop: Sequence[int] | None = None
     resized_twice: bool = False
+    channels_last: bool = False
+    """`interpolate` would have stored its result so."""
 
     def masks(self, threshold: float | None) -> Tensor:
         stack = self.maps.reshape(-1, *self.maps.shape[-2:])
-        return ops.resize_masks(stack, self.size, threshold, self.via, self.crop).view(self.shape)
+        masks = ops.resize_masks(stack, self.size, threshold, self.via, self.crop).view(self.shape)
+        return masks.movedim(-3, -1).contiguous().movedim(-1, -3) if self.channels_last and masks.dim() > 2 else masks
 
     @property
     def shape(self) -> tuple[int, ...]:
         return *self.maps.shape[:-2], *self.size
 
 
-class _StandIn(Tensor):
+class _Placeholder(Tensor):
     route: Route
     blank: Tensor
     """A plain tensor with the same shape, dtype and device."""
@@ -71,40 +74,40 @@ class _StandIn(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if args and isinstance(first := args[0], _StandIn) and first.values is None:
+        if args and isinstance(first := args[0], _Placeholder) and first.values is None:
             if function in _QUERIES:
                 return function(first.blank, *args[1:], **kwargs)
             if function in _STEPS and (result := _STEPS[function](first.route, *args[1:], **kwargs)) is not None:
-                return _stand_in(result) if isinstance(result, Route) else result
+                return _placeholder(result) if isinstance(result, Route) else result
         return function(*_computed(args), **_computed(kwargs))
 
 
-def _stand_in(route: Route) -> _StandIn:
+def _placeholder(route: Route) -> _Placeholder:
     blank = route.maps.new_empty(()).expand(route.shape)
-    stand_in = blank.as_subclass(_StandIn)
-    stand_in.route, stand_in.blank = route, blank
-    return stand_in
+    placeholder = blank.as_subclass(_Placeholder)
+    placeholder.route, placeholder.blank = route, blank
+    return placeholder
 
 
 def _computed(value: Any) -> Any:
     def compute(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, _StandIn):
+        if not isinstance(tensor, _Placeholder):
             return tensor
         if tensor.values is None:
             tensor.values = tensor.route.masks(None)
         return tensor.values
 
-    return map_tensors(compute, value) if any(isinstance(t, _StandIn) for t in tensors_in(value)) else value
+    return map_tensors(compute, value) if any(isinstance(t, _Placeholder) for t in tensors_in(value)) else value
 
 
 class _Deferring(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is interpolate and type(maps := args[0]) is Tensor:
-            # Half precision rounds each step's result, which a route would not do.
             covered = maps.dtype in (torch.float32, torch.float64) and is_switched(maps.device)
             if covered and maps.numel() and (size := _bilinear_size(maps.shape, *args[1:], **kwargs)):
-                return _stand_in(Route(maps, size))
+                channels_last = 0 < maps.stride(1) < maps.stride(3) <= maps.stride(2) and maps.shape[1] > 1
+                return _placeholder(Route(maps, size, channels_last=channels_last))
         return function(*args, **kwargs)
 
 
@@ -124,7 +127,7 @@ def _bilinear_size(
 
 def _resize_again(route: Route, **options: Any) -> Route | None:
     size = None if route.resized_twice else _bilinear_size(route.shape, **options)
-    return Route(route.maps, size, route.via or route.size, route.crop, resized_twice=True) if size else None
+    return dataclasses.replace(route, size=size, via=route.via or route.size, resized_twice=True) if size else None
 
 
 def _index(route: Route, index: Any) -> Route | None:
@@ -135,7 +138,7 @@ def _index(route: Route, index: Any) -> Route | None:
         rows, columns = (range(side)[part] for side, part in zip(route.size, parts[1:], strict=True))
         if rows and columns and rows.step == columns.step == 1:
             size = [len(rows), len(columns)]
-            return Route(route.maps, size, route.size, [rows.start, columns.start, *size])
+            return dataclasses.replace(route, size=size, via=route.size, crop=[rows.start, columns.start, *size])
     return None
 
 

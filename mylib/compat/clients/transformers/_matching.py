@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from mylib.compat.clients import Arguments, Original, Sample, replaces, require, require_floats
+from mylib.compat.clients import Arguments, Original, Sample, float_dtype, is_autocast, replaces, require, widened
 
 _LINEAR_FROM = 40  # where softplus equals its argument in float64 too
 
@@ -17,9 +17,13 @@ def _sampled_masks(sample: Sample, owner: Any) -> Iterator[Arguments]:
 
 
 @replaces("transformers.models.*.modeling_*", "pair_wise_sigmoid_cross_entropy_loss", _sampled_masks)
+@replaces("transformers.loss.loss_*", "pair_wise_sigmoid_cross_entropy_loss", _sampled_masks)
 def _cross_entropy(original: Original, inputs: Tensor, labels: Tensor) -> Tensor:
     """That of a logit x against a label t is softplus(x) - x t, so all pairs take one product."""
-    require_floats(inputs, labels)
+    dtype, device = float_dtype(inputs, labels), inputs.device.type
     require(inputs.dim() == labels.dim() == 2, "for masks that are not [N, points]")
-    require(not torch.is_autocast_enabled(inputs.device.type), "under autocast, where the difference would lose digits")
-    return (softplus(inputs, threshold=_LINEAR_FROM).sum(1, keepdim=True) - inputs @ labels.T) / inputs.shape[1]
+    dtype = torch.get_autocast_dtype(device) if is_autocast(inputs) else dtype
+    logits, targets = widened(inputs), widened(labels)
+    with torch.autocast(device, enabled=False):  # in 16 bits the difference would lose all its digits
+        sums = softplus(logits, threshold=_LINEAR_FROM).sum(1, keepdim=True) - logits @ targets.T
+    return (sums / inputs.shape[1]).to(dtype)

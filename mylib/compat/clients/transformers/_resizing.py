@@ -5,10 +5,29 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from mylib.compat.clients import Arguments, Original, Sample, replaces, require, tensors_in
+from mylib.compat.clients import (
+    HALVES,
+    Arguments,
+    Original,
+    Sample,
+    float_dtype,
+    map_tensors,
+    replaces,
+    require,
+    tensors_in,
+    widened,
+    widened_on_cuda,
+)
 from mylib.compat.clients.transformers._deferred import with_deferred_resizes
-from mylib.compat.clients.transformers._processors import FLIPS, PROBED_SIZES, bare, processors, query_outputs
+from mylib.compat.clients.transformers._processors import (
+    FLIPS,
+    PROBED_SIZES,
+    bare,
+    processors,
+    query_outputs,
+)
 
 
 def _segmentation_calls(sample: Sample, owner: type) -> Iterator[Arguments]:
@@ -34,16 +53,38 @@ def _prompt_calls(sample: Sample, owner: type) -> Iterator[Arguments]:
         yield call | sizes | {"pad_size": {"height": 16, "width": 16}, "mask_threshold": 0.25}
 
 
-_OPTIONS: dict[str, Any] = {"flips": FLIPS, "eager_only": True}
+_OPTIONS: dict[str, Any] = {"flips": FLIPS, "eager_only": True, "keeps": ["*"]}
 
 
 @replaces(processors("*"), "*.post_process_semantic_segmentation", _segmentation_calls, **_OPTIONS)
-@replaces(processors("sam3"), "*.post_process_instance_segmentation", _segmentation_calls, **_OPTIONS)
 @replaces(processors("rf_detr"), "*.post_process_instance_segmentation", _segmentation_calls, **_OPTIONS)
 @replaces(processors("sam*"), "*.post_process_masks", _prompt_calls, **_OPTIONS)
 def _resize_last(original: Original, **arguments: Any) -> Any:
     require("num_labels" not in arguments, "it paints colours and resizes to the nearest pixel")  # SegGPT
+    result, floats = _in_float32(original, arguments), [t for t in tensors_in(arguments) if t.is_floating_point()]
+    if not any(tensor.dtype in HALVES for tensor in floats):
+        return result
+    maps = max(floats, key=Tensor.dim)
+    dtype = widened_on_cuda(maps.dtype, maps)
+    # A resize that is still put off is a subclass, and stays as it is.
+    return map_tensors(lambda t: t.to(dtype) if type(t) is Tensor and t.is_floating_point() else t, result)
+
+
+@replaces(processors("sam3"), "*.post_process_instance_segmentation", _segmentation_calls, **_OPTIONS)
+def _resize_instances_last(original: Original, **arguments: Any) -> Any:
+    """Their scores and boxes have dtypes of their own."""
+    outputs, sizes = arguments["outputs"], tensors_in(arguments["target_sizes"])
+    scores = float_dtype(*tensors_in([outputs.pred_logits, outputs.presence_logits]))
+    boxes = float_dtype(outputs.pred_boxes, *filter(Tensor.is_floating_point, sizes))
+    found = _in_float32(original, arguments)
+    return [image | {"scores": image["scores"].to(scores), "boxes": image["boxes"].to(boxes)} for image in found]
+
+
+def _in_float32(original: Original, arguments: Arguments) -> Any:
+    """In 16 bits the library would round each step's result, which a route does not do."""
     require(arguments.get("target_sizes", ()) is not None, "without target sizes, where there is nothing to gain")
-    halves = any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors_in(arguments))
-    require(not halves, "for half precision")
-    return with_deferred_resizes(original)
+    halves = [tensor for tensor in tensors_in(arguments) if tensor.dtype in HALVES]
+    if not halves:
+        return with_deferred_resizes(original)
+    with torch.autocast(halves[0].device.type, enabled=False):
+        return with_deferred_resizes(lambda: original(**map_tensors(widened, arguments)))

@@ -1,16 +1,18 @@
 """The automatic mask generation of the Segment Anything family."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import compress
 from types import SimpleNamespace
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from mylib import ops
-from mylib.compat.clients import Arguments, Original, Sample, replaces, require, require_floats
-from mylib.compat.clients.transformers._deferred import route_to, with_stand_ins_passed_on
+from mylib.compat.clients import Arguments, Original, Sample, float_dtype, replaces, require, widened
+from mylib.compat.clients.transformers._deferred import route_to, with_placeholders_passed_on
 from mylib.compat.clients.transformers._processors import bare, processors
 
 _SAM = processors("sam*")
@@ -22,7 +24,10 @@ def _candidates(sample: Sample, owner: type) -> Iterator[Arguments]:
     yield call | {"stability_score_thresh": 0.75, "mask_threshold": 0.5, "stability_score_offset": 0.7}
 
 
-@replaces(_SAM, "*.filter_masks", _candidates, eager_only=True)
+_AFTER_THE_FILTER = ["_batched_mask_to_box", "_is_box_near_crop_edge", "_pad_masks", "_mask_to_rle"]
+
+
+@replaces(_SAM, "*.filter_masks", _candidates, eager_only=True, keeps=_AFTER_THE_FILTER)
 def _filter_masks(
     original: Original,
     self: Any,
@@ -40,22 +45,28 @@ def _filter_masks(
     require(return_tensors == "pt", "for another framework")
     require(masks.dim() == 4 and masks.shape[:2] == iou_scores.shape, "for masks that are not [prompts, N, H, W]")
     require(masks.device == iou_scores.device, "for scores on another device")
-    require_floats(masks)
+    float_dtype(masks)
     route, scores = route_to(masks), iou_scores.flatten()
     logits, size, steps = route.maps.detach().flatten(0, 1), route.size, (route.via, route.crop)
 
-    def is_stable(index: int) -> bool:
-        stability = ops.mask_stability(logits[index, None], size, mask_threshold, stability_score_offset, *steps)
-        return bool(stability > stability_score_thresh)
+    def stabilities(some: Tensor) -> Tensor:
+        return ops.mask_stability(some, size, mask_threshold, stability_score_offset, *steps)
 
-    kept = (scores > pred_iou_thresh).nonzero()[:, 0].tolist() if pred_iou_thresh > 0 else list(range(len(scores)))
-    if stability_score_thresh > 0:
-        kept = list(filter(is_stable, kept))
-    binary = logits.new_empty((len(kept), *size), dtype=torch.bool)
-    for index, mask in zip(kept, binary, strict=True):
-        mask.copy_(ops.resize_masks(logits[index, None], size, mask_threshold, *steps)[0])
+    kept = list(range(len(scores)))
+    if pred_iou_thresh > 0:
+        kept = list(compress(kept, (widened(scores) > pred_iou_thresh).tolist()))
+    if stability_score_thresh > 0 and kept:
+        kept = list(compress(kept, (_of_rows(stabilities, logits, kept) > stability_score_thresh).tolist()))
+    binary = _of_rows(lambda some: ops.resize_masks(some, size, mask_threshold, *steps), logits, kept)
     passed = {"masks": binary.view(torch.uint8)[None], "iou_scores": scores[kept][None]}
     return original(**passed, pred_iou_thresh=0, stability_score_thresh=0, mask_threshold=0)
+
+
+def _of_rows(function: Callable[[Tensor], Tensor], logits: Tensor, rows: list[int]) -> Tensor:
+    """`function(logits[rows])`, with a call for each run of adjacent rows, so that no logits are copied."""
+    wanted = set(rows)
+    starts, ends = [row for row in rows if row - 1 not in wanted], [row + 1 for row in rows if row + 1 not in wanted]
+    return torch.cat([function(logits[start:end]) for start, end in zip(starts or [0], ends or [0], strict=True)])
 
 
 def _prompt_batches(sample: Sample, owner: type) -> Iterator[Arguments]:
@@ -80,7 +91,7 @@ def _prompt_batches(sample: Sample, owner: type) -> Iterator[Arguments]:
 def _generate(original: Original, model_inputs: dict[str, Any], **rest: Any) -> Any:
     """`filter_masks` gets the route from `post_process_masks`, so no logits are stored at the image's size."""
     left = copy.copy(model_inputs)  # it takes items out, and must find them again after an error
-    result = with_stand_ins_passed_on(lambda: original(model_inputs=left))
+    result = with_placeholders_passed_on(lambda: original(model_inputs=left))
     for key in set(model_inputs) - set(left):
         del model_inputs[key]
     return result
@@ -103,7 +114,7 @@ def _boxes(original: Original, masks: Tensor) -> Tensor:
 @replaces(_SAM, "_mask_to_rle_pytorch", _binary_masks, eager_only=True)
 def _encode(original: Original, input_mask: Tensor) -> list[dict[str, Any]]:
     require(input_mask.dtype == torch.bool, "for masks that are not bool")
-    return ops.encode_rle(input_mask, compressed=False)
+    return ops.encode_rle(input_mask, compressed=False) if len(input_mask) else []
 
 
 def _run_lengths(sample: Sample, owner: Any) -> Iterator[Arguments]:
@@ -112,6 +123,10 @@ def _run_lengths(sample: Sample, owner: Any) -> Iterator[Arguments]:
 
 @replaces(_SAM, "_rle_to_mask", _run_lengths, eager_only=True)
 def _decode(original: Original, rle: dict[str, Any]) -> Any:
-    mask = ops.decode_rle([rle])[0]
+    """The runs go down the columns, and the library stores its mask in that order. So no pixel has to move."""
+    (height, width), counts = rle["size"], numpy.asarray(rle["counts"])
+    whole = counts.ndim == 1 and counts.dtype.kind == "i" and counts.sum() == height * width
+    require(whole and (counts >= 0).all(), "for runs that do not fill the mask")
+    mask = numpy.repeat(numpy.arange(len(counts)) % 2 == 1, counts).reshape(int(width), int(height)).T
     gives_tensors = isinstance(original(rle={"size": [1, 1], "counts": [1]}), Tensor)  # some processors give arrays
-    return mask if gives_tensors else mask.numpy()
+    return torch.from_numpy(mask) if gives_tensors else mask

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mylib import ops
-from mylib.compat.clients import Arguments, Original, Sample, replaces, require, require_floats
+from mylib.compat.clients import Arguments, Original, Sample, replaces, require
+from mylib.compat.clients._sampling import attend, grid_sample_dtype
 
 _MODELS = "transformers.models.*.modeling_*"
 _ATTENTION, _POINTS = "deformable attention", "point sampling"
@@ -34,7 +35,7 @@ def _function_calls(sample: Sample, owner: Any) -> Iterator[Arguments]:
 def _attend(
     original: Original, value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
 ) -> Tensor:
-    return ops.ms_deform_attn(value, value_spatial_shapes, sampling_locations, attention_weights)
+    return attend(value, value_spatial_shapes, sampling_locations, attention_weights)
 
 
 def _module_calls(sample: Sample, owner: type) -> Iterator[Arguments]:
@@ -55,7 +56,7 @@ def _forward(
     attention_weights: Tensor,
     im2col_step: int,
 ) -> Tensor:
-    return ops.ms_deform_attn(value, value_spatial_shapes_list, sampling_locations, attention_weights)
+    return attend(value, value_spatial_shapes_list, sampling_locations, attention_weights)
 
 
 def _uneven_calls(sample: Sample, owner: Any) -> Iterator[Arguments]:
@@ -75,6 +76,7 @@ def _attend_unevenly(
 ) -> Tensor:
     """In RT-DETRv2 and D-FINE each level has its own number of points. The missing ones get no weight."""
     require(method == "default", f"for method={method!r}")
+    require(attention_weights.shape[:3] == sampling_locations.shape[:3], "for weights that do not fit the locations")
     weights = attention_weights.reshape(sampling_locations.shape[:-1])
     most = max(num_points_list)
     if min(num_points_list) == most:
@@ -84,7 +86,7 @@ def _attend_unevenly(
         parts = sampling_locations.split(num_points_list, 3)
         locations = torch.stack([pad(part, (0, 0, 0, most - part.shape[3]), value=_OFF_THE_MAP) for part in parts], 3)
         weights = torch.stack([pad(part, (0, most - part.shape[3])) for part in weights.split(num_points_list, 3)], 3)
-    return ops.ms_deform_attn(value, value_spatial_shapes, locations, weights)
+    return attend(value, value_spatial_shapes, locations, weights)
 
 
 def _point_calls(sample: Sample, owner: Any) -> Iterator[Arguments]:
@@ -100,9 +102,9 @@ def _sample_points(
     original: Original, input_features: Tensor, point_coordinates: Tensor, add_dim: bool, **options: Any
 ) -> Tensor:
     require(options.items() <= _PLAIN_SAMPLING.items(), "for other options than bilinear sampling with zeros around")
-    require_floats(input_features, point_coordinates)
+    maps = input_features.to(grid_sample_dtype(input_features, point_coordinates))
     if point_coordinates.dim() == 3:
-        return ops.point_sample(input_features, point_coordinates)
-    samples = ops.point_sample(input_features, point_coordinates.flatten(1, 2))
+        return ops.point_sample(maps, point_coordinates)
+    samples = ops.point_sample(maps, point_coordinates.flatten(1, 2))
     samples = samples.unflatten(2, point_coordinates.shape[1:3])
     return samples.squeeze(3) if add_dim else samples

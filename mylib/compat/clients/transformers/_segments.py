@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from mylib import ops
-from mylib.compat.clients import Arguments, Original, Sample, replaces, require, require_floats
+from mylib.compat.clients import Arguments, Original, Sample, float_dtype, replaces, require, require_numbers, widened
+from mylib.compat.clients._thresholds import just_below
 from mylib.compat.clients.transformers._processors import FLIPS, PROBED_SIZES, bare, processors, query_outputs
 
 _OPTIONS: dict[str, Any] = {"flips": FLIPS, "eager_only": True}
@@ -38,18 +39,25 @@ def _instance_calls(sample: Sample, owner: type) -> Iterator[Arguments]:
 def _drop_unlikely_queries(original: Original, outputs: Any, threshold: float, **rest: Any) -> Any:
     """The library's own code, on the queries that have a class near or above the threshold in some image."""
     classes, masks = outputs.class_queries_logits, outputs.masks_queries_logits
-    require_floats(classes, masks)
+    float_dtype(classes, masks)
+    classes = widened(classes)
     likely = ~(classes.softmax(-1)[..., :-1] < threshold * _JUST_UNDER).all(2).all(0)
     likely[:1] = True  # so that nothing is empty
-    return original(
-        outputs=SimpleNamespace(class_queries_logits=classes[:, likely], masks_queries_logits=masks[:, likely])
-    )
+    require(masks.dim() > 3 and classes.shape[:2] == masks.shape[:2], "for masks that do not fit the classes")
+    (rows,) = likely.nonzero(as_tuple=True)
+    fewer = SimpleNamespace(class_queries_logits=classes[:, rows], masks_queries_logits=widened(masks[:, rows]))
+    with torch.autocast(masks.device.type, enabled=False):
+        return original(outputs=fewer)
 
 
 for _family in ("mask2former", "maskformer", "oneformer", "eomt", "videomt"):
-    replaces(processors(_family), _PANOPTIC, _query_calls, **_OPTIONS)(_drop_unlikely_queries)
+    replaces(processors(_family), _PANOPTIC, _query_calls, keeps=["compute_segments"], **_OPTIONS)(
+        _drop_unlikely_queries
+    )
 for _family in ("eomt", "videomt"):
-    replaces(processors(_family), _INSTANCES, _query_calls, **_OPTIONS)(_drop_unlikely_queries)
+    replaces(processors(_family), _INSTANCES, _query_calls, keeps=["compute_segments"], **_OPTIONS)(
+        _drop_unlikely_queries
+    )
 
 
 def _instances(
@@ -67,7 +75,9 @@ def _instances(
     classes, masks = outputs.class_queries_logits, outputs.masks_queries_logits
     require(masks.device.type == "cpu", "for tensors that are not on the CPU")
     require(not (return_coco_annotation and return_binary_maps), "for two kinds of result at once")
-    require_floats(classes, masks)
+    float_dtype(classes, masks)
+    require(masks.dim() == 4 and classes.shape[:-1] == masks.shape[:2], "for masks that do not fit the classes")
+    classes, masks = widened(classes), widened(masks)
     results = []
     for image, (image_classes, logits) in enumerate(zip(classes.detach(), masks.detach(), strict=True)):
         binary, labels, scores = _scored_masks(image_classes, logits, threshold, scoring_size)
@@ -154,14 +164,17 @@ def _compute_segments(
 ) -> tuple[Tensor, Segments]:
     """Each pixel goes to its best query. A query becomes a segment if it wins enough of its own mask."""
     require(target_size is not None, "without a target size")
-    require_floats(mask_probs, pred_scores)
+    float_dtype(mask_probs, pred_scores)
+    paired = mask_probs.dim() == 3 and pred_scores.shape == pred_labels.shape == mask_probs.shape[:1]
+    require(paired, "for scores or labels that do not fit the masks")
+    require_numbers(mask_threshold)
     size = list(target_size or ())
     shrinks = size[0] < mask_probs.shape[1] or size[1] < mask_probs.shape[2]
     require(not (antialiased and shrinks), "for a reduction, which it antialiases")
-    weighted = mask_probs.detach() * pred_scores.detach()[:, None, None]
+    weighted = widened(mask_probs.detach()) * widened(pred_scores.detach())[:, None, None]
     winners = ops.resize_argmax(weighted, size)
     won = torch.bincount(winners.flatten(), minlength=len(weighted))
-    at_least = weighted.new_tensor(mask_threshold).nextafter(weighted.new_tensor(-torch.inf)).item()
+    at_least = just_below(mask_threshold, weighted.dtype)
     own = torch.stack([ops.resize_masks(query[None], size, at_least).count_nonzero() for query in weighted])
     shares = torch.where((won > 0) & (own > 0), won / own, torch.nan).tolist()
 

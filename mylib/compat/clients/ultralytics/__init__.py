@@ -1,6 +1,7 @@
 """ultralytics: the box and mask code of YOLO's prediction, validation and training, and the attention of RT-DETR."""
 
 from mylib.compat.clients.ultralytics import (  # noqa: F401
+    _assembly,
     _assigner,
     _attention,
     _detections,

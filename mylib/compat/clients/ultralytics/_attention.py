@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from mylib import ops
-from mylib.compat.clients import Arguments, Original, Sample, replaces, require_floats
+from mylib.compat.clients import Arguments, Original, Sample, replaces
+from mylib.compat.clients._sampling import attend
 
 _FUNCTION = "multi_scale_deformable_attn_pytorch"
 
@@ -30,9 +30,8 @@ def _two_levels(sample: Sample, owner: Any) -> Iterator[Arguments]:
 def _attend(
     original: Original, value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
 ) -> Tensor:
-    require_floats(value, sampling_locations, attention_weights)
     if sampling_locations.dim() == 5:
         by_level = len(value_spatial_shapes), -1
         sampling_locations = sampling_locations.unflatten(3, by_level)
         attention_weights = attention_weights.unflatten(3, by_level)
-    return ops.ms_deform_attn(value, value_spatial_shapes, sampling_locations, attention_weights)
+    return attend(value, value_spatial_shapes, sampling_locations, attention_weights)

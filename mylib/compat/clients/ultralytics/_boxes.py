@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from mylib.compat.clients import Sample
+from mylib.compat.clients import Sample, widened
 
 EPS = 1e-7
 """What its overlaps add to their divisors."""
@@ -18,7 +18,8 @@ def corners_of(centred: Tensor, dim: int = -1) -> Tensor:
 
 
 def in_degrees(rotated: Tensor) -> Tensor:
-    """From clockwise radians."""
+    """From clockwise radians, and in at least float32."""
+    rotated = widened(rotated)
     return rotated * rotated.new_tensor([1] * (rotated.shape[-1] - 1) + [-180 / math.pi])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from mylib import ops
 from mylib.compat.clients import Arguments, Original, Sample, replaces, require
+from mylib.compat.clients._reads import indices_of_each
 from mylib.compat.clients.ultralytics._boxes import centred_boxes, corners_of
 from mylib.compat.clients.ultralytics._nms import LEAST_PROBIOU, best_first, by_probiou
 
@@ -20,6 +22,7 @@ def _heads(sample: Sample, owner: Any) -> Iterator[Arguments]:
         rows = torch.cat([centred_boxes(sample, 90), sample.rand(90, 3), 3 * sample.rand(90, extra)], 1)
         images = rows.view(3, 30, -1).transpose(1, 2).contiguous()
         images[1, 4:7] = 0
+        images[2, 0, 0], images[2, 4, 0] = 200, 1  # some releases stop at a box that meets no other
         return images
 
     usual = {"conf_thres": 0.5, "iou_thres": 0.3, "nc": 3, "max_time_img": 1e9}
@@ -53,6 +56,9 @@ def _non_max_suppression(
     head = prediction[0] if isinstance(prediction, (list, tuple)) else prediction
     require(not end2end and head.shape[-1] != _END_TO_END_COLUMNS, "for a head that needs no NMS")
     require(0 <= conf_thres <= 1 and (LEAST_PROBIOU if rotated else 0) <= iou_thres <= 1, "for these thresholds")
+    require(
+        all(isinstance(most, Integral) and most >= 0 for most in (max_det, max_nms)), "for limits that are no counts"
+    )
     require(not labels, "for labels given in advance")
     require(head.dim() == 3 and head.is_floating_point(), "for a prediction that is not a floating [B, 4 + C, N]")
     nc = nc or head.shape[1] - 4
@@ -89,8 +95,10 @@ class _Search:
     most_detections: int
 
     def image_by_image(self, every_class: bool, classes: Any, rotated: bool) -> Iterator[_Found]:
-        for image, passes in enumerate(self.scores.amax(1) > self.score_threshold):
-            anchor, label, score = self._candidates(image, passes.nonzero()[:, 0], every_class, classes)
+        for image, passing in enumerate(indices_of_each((self.scores.amax(1) > self.score_threshold).unbind())):
+            anchor, label, score = (
+                self._candidates(image, passing, every_class, classes) if len(passing) else [passing] * 3
+            )
             if not len(anchor):
                 yield self._nothing()
                 continue
@@ -111,7 +119,7 @@ class _Search:
         centred, scores, labels, anchors, counts, candidates = torch.ops.mylib._offset_nms(
             self.centred.mT, self.scores.mT, self.overlap_threshold, self.score_threshold, room, self.class_step
         )
-        sizes = list(zip(counts.tolist(), candidates.tolist(), strict=True))
+        sizes = torch.stack([counts, candidates], 1).tolist()
         if any(total > self.most_candidates for _, total in sizes):
             return None
         extras = self.extras.mT.gather(1, anchors.clamp(min=0)[..., None].expand(-1, -1, self.extras.shape[1]))
@@ -126,7 +134,7 @@ class _Search:
         else:
             score, label = table.max(1)
         if classes is not None:
-            wanted = torch.isin(label, torch.as_tensor(classes, device=label.device))
+            (wanted,) = (label[:, None] == torch.as_tensor(classes, device=label.device)).any(1).nonzero(as_tuple=True)
             anchor, label, score = anchor[wanted], label[wanted], score[wanted]
         best = best_first(score)[: self.most_candidates] if len(score) > self.most_candidates else slice(None)
         return anchor[best], label[best], score[best]

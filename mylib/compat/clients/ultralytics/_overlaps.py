@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 
 from mylib import ops
-from mylib.compat.clients import Arguments, Original, Sample, replaces, require, require_floats
+from mylib.compat.clients import (
+    Arguments,
+    Original,
+    Sample,
+    float_dtype,
+    replaces,
+    require,
+    require_numbers,
+    widened,
+    widened_on_cuda,
+)
+from mylib.compat.clients._strides import in_the_originals_order
 from mylib.compat.clients.ultralytics._boxes import EPS, centred_boxes, corners_of, in_degrees
 
 _METRICS = "ultralytics.utils.metrics"
@@ -25,13 +36,16 @@ def _bbox_iou(
     original: Original, box1: Tensor, box2: Tensor, xywh: bool, GIoU: bool, DIoU: bool, CIoU: bool, eps: float
 ) -> Tensor:
     require(GIoU or DIoU or CIoU, "for the plain IoU")
+    require_numbers(eps)
     require(eps == EPS, "for another eps")
     require(box1.shape[-1] == box2.shape[-1] == 4, "for boxes without 4 columns")
-    require_floats(box1, box2)
-    first, second = torch.broadcast_tensors(*(corners_of(boxes) if xywh else boxes for boxes in (box1, box2)))
+    dtype = float_dtype(box1, box2)
+    dtype = widened_on_cuda(dtype, box1) if DIoU or CIoU else dtype
+    first, second = torch.broadcast_tensors(*(corners_of(widened(box)) if xywh else box for box in (box1, box2)))
     # The losses, unlike the overlaps, add an eps to the union.
     loss = ops.complete_box_iou_loss if CIoU else ops.distance_box_iou_loss if DIoU else ops.generalized_box_iou_loss
-    return 1 - loss(first.reshape(-1, 4), second.reshape(-1, 4)).view(*first.shape[:-1], 1)
+    overlaps = (1 - loss(first.reshape(-1, 4), second.reshape(-1, 4))).to(dtype).view(*first.shape[:-1], 1)
+    return in_the_originals_order(overlaps, original, box1=box1, box2=box2) if overlaps.dim() > 2 else overlaps
 
 
 def _rotated_pairs(sample: Sample, owner: Any) -> Iterator[Arguments]:
@@ -43,18 +57,21 @@ def _rotated_pairs(sample: Sample, owner: Any) -> Iterator[Arguments]:
 @replaces(_METRICS, "probiou", _rotated_pairs)
 def _probiou(original: Original, obb1: Tensor, obb2: Tensor, CIoU: bool, eps: float, floor: float = 0.0) -> Tensor:
     require(not CIoU, "for CIoU=True")
-    first, second = torch.broadcast_tensors(*_rotated_rows(obb1, obb2, eps))
-    return ops.box_probiou(first, second, paired=True, eps=eps, variance_floor=floor)[:, None]
+    require_numbers(floor)
+    dtype = _probiou_dtype(obb1, obb2, eps)
+    first, second = torch.broadcast_tensors(in_degrees(obb1), in_degrees(obb2))
+    return ops.box_probiou(first, second, paired=True, eps=eps, variance_floor=floor).to(dtype)[:, None]
 
 
 @replaces(_METRICS, "batch_probiou", _rotated_pairs)
 def _batch_probiou(original: Original, obb1: Any, obb2: Any, eps: float) -> Tensor:
     first, second = (boxes if isinstance(boxes, Tensor) else torch.from_numpy(boxes) for boxes in (obb1, obb2))
-    return ops.box_probiou(*_rotated_rows(first, second, eps), eps=eps)
+    dtype = _probiou_dtype(first, second, eps)
+    return ops.box_probiou(in_degrees(first), in_degrees(second), eps=eps).to(dtype)
 
 
-def _rotated_rows(first: Tensor, second: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _probiou_dtype(first: Tensor, second: Tensor, eps: float) -> torch.dtype:
     require(first.shape[1:] == second.shape[1:] == (5,), "for boxes that are not [N, 5]")
+    require_numbers(eps)
     require(0 < eps <= 10 * EPS, "for another eps")
-    require_floats(first, second)
-    return in_degrees(first), in_degrees(second)
+    return widened_on_cuda(float_dtype(first, second), first)

@@ -1,0 +1,14 @@
+"""torch rounds a threshold to the dtype of what it is compared with. These do the same without reading a tensor."""
+
+import numpy
+import torch
+
+
+def rounded(threshold: float, dtype: torch.dtype) -> float:
+    return float(threshold if dtype == torch.float64 else numpy.float32(float(threshold)))
+
+
+def just_below(threshold: float, dtype: torch.dtype) -> float:
+    """A value of that dtype is above the result exactly if it is at least `threshold`."""
+    kind = numpy.float64 if dtype == torch.float64 else numpy.float32
+    return float(numpy.nextafter(kind(float(threshold)), kind("-inf")))
