@@ -112,7 +112,11 @@ class Route:
         if not (reason := self.misfit or (self.trust and self.trust.objection_to_the_code())):
             if self.trust and arguments and (reason := self.trust.objection_to(arguments)):
                 return reason
-            reason = self._probes.objection_to(kinds, autocast_on(device_of(kinds)))
+            autocast = autocast_on(device_of(kinds))
+            if not self._probes.have_run(kinds, autocast):
+                self._probes.run(kinds, autocast)
+                return self.objection(kinds, arguments)  # the original may have imported more of its library
+            reason = self._probes.objection_to(kinds, autocast)
         for log in ROUTER.logs_of(self.place) if reason else ():
             log.add_unreached(self.pair.label, str(reason))
         return reason or None

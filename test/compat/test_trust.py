@@ -293,6 +293,13 @@ def test_an_edit_that_was_taken_back_after_the_import_still_counts(site, both):
     assert not handle.calls
 
 
+def test_an_edited_module_that_only_the_call_imports(site):
+    switch("through_a_late_import", twice)
+    edit(site, "late.py", "return x + y", "return (x + y).clamp(max=100)")
+    with mylib.accelerate():
+        assert core().through_a_late_import(1000 * ONE) == 100
+
+
 def test_there_is_one_warning_for_each_function(both):
     core().helper = triple
     with warnings.catch_warnings(record=True) as caught:

@@ -17,7 +17,6 @@ import mylib
 from mylib.compat import _routing, clients
 from mylib.compat.checking._probe import Sample
 from mylib.compat.patching import _releases
-from mylib.compat.patching._origins import package_of
 from mylib.compat.patching._source import digest
 from mylib.compat.patching._walk import Distrusted, Walk
 from support.probes import import_patched_modules
@@ -25,16 +24,34 @@ from support.probes import import_patched_modules
 
 def bypassed_code(library):
     """The name of each definition that the library's switched functions bypass, by its digest."""
-    walks = []
-    for route in list(_routing.ROUTER.routes.values()):
-        is_live = route.pair.label.startswith(f"{library}.") and _routing.ROUTER.logs_of(route.place)
-        if is_live and route.trust and not route.objection(()):
-            for arguments in route.pair.probes(Sample()):
-                route.trust.objection_to(arguments)
-            _follow_instances(route.trust)
-            walks += route.trust.walks.values()
+    routes = [route for route in _routing.ROUTER.routes.values() if _routing.ROUTER.logs_of(route.place)]
+    walks = [walk for route in routes if route.pair.label.startswith(f"{library}.") for walk in _walks_of(route)]
+    if unimported := {name for walk in walks for name in walk.unimported if name.partition(".")[0] == library}:
+        for name in unimported:
+            importlib.import_module(name)
+        return bypassed_code(library)
     found = (entry for walk in walks for entry in walk.definitions if not entry[0].doubt)
     return {digest(name, binding): f"{source.module}.{name}" for source, name, binding in found}
+
+
+def assert_the_table_has(library):
+    """Under `accelerate`. A release that is newer than the table has nothing to be held to."""
+    listed = [version for name, version in _releases.table() if name == library]
+    if not listed or version_of(library) in listed:
+        missing = sorted(name for found, name in bypassed_code(library).items() if not _releases.is_released(found))
+        assert not missing, f"run `make released-code`: the table lacks {missing}"
+
+
+def _walks_of(route):
+    if route.trust is None:
+        return []
+    route.trust.walks.clear()  # of whatever else has run
+    if route.objection(()):
+        return []
+    for arguments in route.pair.probes(Sample()):
+        route.trust.objection_to(arguments)
+    _follow_instances(route.trust)
+    return list(route.trust.walks.values())
 
 
 def _follow_instances(trust):
@@ -43,7 +60,7 @@ def _follow_instances(trust):
         return
     kinds = [trust.owner]
     for kind in kinds:
-        kinds += [subclass for subclass in kind.__subclasses__() if package_of(subclass) in clients.LIBRARIES]
+        kinds += [subclass for subclass in kind.__subclasses__() if subclass.__module__ == trust.owner.__module__]
     pending, done = [(kind, trust.on_arguments["self"]) for kind in kinds], set()
     for kind, chains in pending:
         if (kind, chains) not in done:

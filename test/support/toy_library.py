@@ -44,6 +44,11 @@ def through_a_local_import(x):
 
     return parts.double(x)
 
+def through_a_late_import(x):
+    from toy.late import double
+
+    return double(x)
+
 def through_a_class(x):
     return Tools.static(x)
 
@@ -110,7 +115,13 @@ class Doubler(torch.nn.Module):
     def forward(self, x):
         return double(x)
 """
-FILES = {"toy/__init__.py": "", "toy/core.py": CORE, "toy/parts.py": PARTS, "toy/user.py": "from toy.core import scale"}
+FILES = {
+    "toy/__init__.py": "",
+    "toy/core.py": CORE,
+    "toy/parts.py": PARTS,
+    "toy/late.py": PARTS,
+    "toy/user.py": "from toy.core import scale",
+}
 
 
 @contextlib.contextmanager
@@ -137,7 +148,7 @@ def installed_in(folder):
 
 
 def forget():
-    for name in ("toy", "toy.core", "toy.parts", "toy.user"):
+    for name in ("toy", "toy.core", "toy.parts", "toy.late", "toy.user"):
         sys.modules.pop(name, None)
 
 

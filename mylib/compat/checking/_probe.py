@@ -42,16 +42,19 @@ class Probes:
         self._outcomes: dict[tuple[Kinds, torch.dtype | None], str | None] = {}
         self._in_float32: dict[torch.device, str | None] = {}
 
+    def have_run(self, kinds: Kinds, autocast: torch.dtype | None) -> bool:
+        return self._pair.probes is None or (kinds, autocast) in self._outcomes
+
     def objection_to(self, kinds: Kinds, autocast: torch.dtype | None) -> str | None:
-        """Why mylib's side must not be used for such a call, or None."""
-        if self._pair.probes is None:
-            return None
-        if (kinds, autocast) not in self._outcomes:
-            # A new thread is outside the caller's autocast, grad mode, fake mode, profiler and checkpoint.
-            thread = threading.Thread(target=self._find_out, args=(kinds, autocast), name="mylib probe")
-            thread.start()
-            thread.join()
-        return self._outcomes[kinds, autocast]
+        """Why mylib's side must not be used for such a call, or None. Ask once they have run."""
+        return self._outcomes.get((kinds, autocast))
+
+    def run(self, kinds: Kinds, autocast: torch.dtype | None) -> None:
+        """A new thread is outside the caller's autocast, grad mode, fake mode, profiler and checkpoint."""
+        thread = threading.Thread(target=self._find_out, args=(kinds, autocast), name="mylib probe")
+        thread.start()
+        thread.join()
+        self._outcomes.setdefault((kinds, autocast), "a probe did not finish")
 
     def forget_failures(self) -> None:
         """Successes outlive `undo`, so that switching in a loop stays cheap."""

@@ -35,7 +35,7 @@ def release(holder: object) -> None:
     with LOCK:
         for place, installed in reversed(list(_installed.items())):
             installed.holders.discard(holder)
-            if not installed.holders and _installed.pop(place, None):
+            if not installed.holders and _installed.pop(place, None) is not None:
                 installed.undo()
 
 

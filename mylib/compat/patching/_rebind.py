@@ -23,6 +23,7 @@ def rebind(owner: ModuleType, name: str, replacement: Callable[..., Any]) -> Und
     trust = (
         Trust(original, owner, (), ()) if install and install.record and isinstance(original, FunctionType) else None
     )
+    objection = trust.objection_to_the_code() if trust else None  # compiled code goes by the last that was found
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         nonlocal objection
@@ -38,7 +39,6 @@ def rebind(owner: ModuleType, name: str, replacement: Callable[..., Any]) -> Und
         if getattr(owner, name, None) is forward:
             setattr(owner, name, original)
 
-    objection = trust.objection_to_the_code() if trust else None  # compiled code goes by the last that was found
     forward.__name__ = name
     setattr(owner, name, forward)
     return undo

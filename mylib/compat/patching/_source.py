@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import importlib.machinery
 import importlib.util
 import re
 from collections.abc import Iterable, Iterator
@@ -32,7 +33,7 @@ class Source:
     def __init__(self, module: str, package: str, path: Path) -> None:
         content = path.read_bytes()
         tree = ast.parse(content)
-        self.module, self.path, self._package = module, path, package
+        self.module, self._package = module, package
         self.doubt = _releases.doubt_about(module, path, content)
         """None if the whole file is known to be a covered release's."""
         self.bindings: dict[str, list[Binding]] = {}
@@ -45,7 +46,9 @@ class Source:
             re.findall(r"\w+", " ".join(re.findall(r"(?m)^\s+global (.*)", content.decode("latin-1"))))
         )
         """The globals that its own functions change."""
-        self._codes = set(_codes_in(compile(tree, path, "exec", dont_inherit=True)))
+        # As an import would get it: a cached file may come from another build of Python, which compiles differently.
+        code = importlib.machinery.SourceFileLoader(module, str(path)).get_code(module)
+        self._codes = set(_codes_in(code)) if code else set()
 
     def definition_of(self, code: CodeType) -> tuple[str, ast.stmt] | None:
         """The outermost function or assignment that holds this code, if the file compiles to it."""

@@ -34,6 +34,8 @@ class Walk:
         self.objection: str | None = None
         self.definitions: list[tuple[Source, str, Binding]] = []
         """All that it has vouched for."""
+        self.unimported: set[str] = set()
+        """The modules that it could not follow, since nothing has imported them yet."""
         self.classes: set[type] = set()
         """Those of the switched libraries that the code names."""
         self.named_functions: list[tuple[object, str, FunctionType]] = []
@@ -70,7 +72,8 @@ class Walk:
         if (found := source.definition_of(inner.__code__)) is None:
             raise Distrusted(f"{shown} has other code than its file")
         qualified, statement = found
-        has_extra = len(wrappers) > len(getattr(statement, "decorator_list", ())) and inner.__qualname__ == qualified
+        outside = [layer for layer in wrappers if package_of(layer) != package_of(inner)]  # it may wrap its own
+        has_extra = len(outside) > len(getattr(statement, "decorator_list", ())) and inner.__qualname__ == qualified
         if has_extra or any(is_a_stranger(package_of(layer), source.imported_packages) for layer in wrappers):
             raise Distrusted(f"{shown} has been wrapped")
         if inner not in self._parameters:
@@ -206,6 +209,8 @@ class Walk:
     def _read_module(self, name: str) -> ModuleType | None:
         """A module that a function imports may be missing today, and then be imported and changed."""
         self._places[id(sys.modules), name] = sys.modules.get, name, sys.modules.get(name, _ABSENT)
+        if name not in sys.modules:
+            self.unimported.add(name)
         return sys.modules.get(name)
 
     def _watch(self, function: FunctionType) -> None:
