@@ -28,6 +28,16 @@ def instances(count, height, width):
     return torch.randn(8, 24, 32), torch.randn(count, 8), corners.flatten(1), (height, width)
 
 
+def test_the_first_use_may_be_in_a_full_graph(functions):
+    def both(*arguments):
+        return functions.process_mask(*arguments, True), functions.process_mask_native(*arguments)
+
+    arguments = instances(3, 96, 128)
+    with mylib.accelerate(strict=True):
+        compiled = torch.compile(both, backend="eager", fullgraph=True)(*arguments)
+        assert all(map(torch.equal, compiled, both(*arguments)))
+
+
 @pytest.mark.parametrize("count", [9, 50])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_masks(functions, shape, count):

@@ -37,7 +37,9 @@ _FROM_8_4_34 = _FROM_8_4_83._replace(rounds_boxes=True)
 _FROM_8_4_27 = _FROM_8_4_34._replace(wraps_boxes=True)
 _FROM_8_4_0 = _FROM_8_4_27._replace(rounds_the_padding=True)
 _FORMS = [_FROM_8_4_175, _FROM_8_4_93, _FROM_8_4_83, _FROM_8_4_34, _FROM_8_4_27, _FROM_8_4_0]
-_installed_forms: dict[str, _Form] = {}
+# Each gets its function's form, once that is known. torch.compile would not see a second item come into a shared one.
+_of_process_mask: list[_Form] = []
+_of_process_mask_native: list[_Form] = []
 
 
 def _prototypes(sample: Sample, owner: Any) -> Iterator[Arguments]:
@@ -53,9 +55,9 @@ def _prototypes(sample: Sample, owner: Any) -> Iterator[Arguments]:
         }
 
 
-def _installed_form(name: str, original: Original, compute: Callable[..., Tensor], *names: str) -> _Form:
+def _installed_form(known: list[_Form], original: Original, compute: Callable[..., Tensor], *names: str) -> _Form:
     """The one that comes nearest. The probe, during which this is first asked, then tells whether that is enough."""
-    if name not in _installed_forms:
+    if not known:
         keys = ("protos", "masks_in", "bboxes", "shape", *names)
         calls = [{key: call[key] for key in keys} for call in _prototypes(Sample(), None)]
         wanted = [original(**call) for call in calls]
@@ -63,8 +65,8 @@ def _installed_form(name: str, original: Original, compute: Callable[..., Tensor
         def wrong_pixels(form: _Form) -> int:
             return sum(int((compute(form, **call) != masks).sum()) for call, masks in zip(calls, wanted, strict=True))
 
-        _installed_forms[name] = min(_FORMS, key=wrong_pixels)
-    return _installed_forms[name]
+        known.append(min(_FORMS, key=wrong_pixels))
+    return known[0]
 
 
 def _require_covered(protos: Tensor, coefficients: Tensor, boxes: Tensor, shape: Sequence[int]) -> None:
@@ -80,7 +82,7 @@ def _process_mask(
     original: Original, protos: Tensor, masks_in: Tensor, bboxes: Tensor, shape: Sequence[int], upsample: bool
 ) -> Tensor:
     _require_covered(protos, masks_in, bboxes, shape)
-    form = _installed_form("process_mask", original, _in_the_input, "upsample")
+    form = _installed_form(_of_process_mask, original, _in_the_input, "upsample")
     return _in_the_input(form, protos, masks_in, bboxes, shape, upsample).view(torch.uint8)
 
 
@@ -101,7 +103,7 @@ def _process_mask_native(
     original: Original, protos: Tensor, masks_in: Tensor, bboxes: Tensor, shape: Sequence[int]
 ) -> Tensor:
     _require_covered(protos, masks_in, bboxes, shape)
-    form = _installed_form("process_mask_native", original, _in_the_image)
+    form = _installed_form(_of_process_mask_native, original, _in_the_image)
     return _in_the_image(form, protos, masks_in, bboxes, shape).view(torch.uint8)
 
 
