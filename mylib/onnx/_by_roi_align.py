@@ -81,13 +81,13 @@ def roi_align_rotated(
     values = _pool(input.to(x.dtype), [image, x, y, x, y], 1)
     bins_and_channels = output_size[0] * output_size[1] * input.shape[1]
     if sampling_ratio > 0:
-        sums = values.reshape(-1, sampling_ratio**2, bins_and_channels).sum(1)
+        sums = values.reshape(boxes.shape[0], sampling_ratio**2, bins_and_channels).sum(1)
     else:
-        values = values.reshape(-1, bins_and_channels)
+        values = values.reshape(box.shape[0], bins_and_channels)
         sums = values.new_zeros(boxes.shape[0], bins_and_channels)
         sums = sums.scatter_add(0, box[:, None].expand_as(values), values)
     means = sums / (grids[0] * grids[1]).clamp(min=1)
-    return _channels_first(means, output_size[0], output_size[1], input.shape[1]).to(input.dtype)
+    return _channels_first(means, boxes.shape[0], output_size[0], output_size[1], input.shape[1]).to(input.dtype)
 
 
 def _columns(boxes: Tensor, input: Tensor) -> tuple[Tensor, ...]:
@@ -120,14 +120,15 @@ def _pool_own_bins(input: Tensor, image: Tensor, rows: Bins, columns: Bins, samp
     height, width = rows[0].shape[1], columns[0].shape[1]
     bins = height * width
     channels = input.shape[1] // bins
-    maps = input.reshape(-1, channels, bins, *input.shape[2:]).transpose(1, 2).reshape(-1, channels, *input.shape[2:])
+    maps = input.unflatten(1, (channels, bins)).transpose(1, 2).flatten(0, 1)
     own_image = (image.floor() * bins + _steps(bins, image)).reshape(-1, height, width)
     (y1, y2), (x1, x2) = (edges[:, :, None] for edges in rows), (edges[:, None] for edges in columns)
-    pooled = _channels_first(_pool(maps, [own_image, x1, y1, x2, y2], sampling_ratio), height, width, channels)
+    pooled = _pool(maps, [own_image, x1, y1, x2, y2], sampling_ratio)
+    pooled = _channels_first(pooled, image.shape[0], height, width, channels)
     if sampling_ratio > 0:
         return pooled
     return torch.where(((y2 > y1) & (x2 > x1))[:, None], pooled, 0)  # OpenVINO's mean of no samples is NaN
 
 
-def _channels_first(values: Tensor, height: int, width: int, channels: int) -> Tensor:
-    return values.reshape(-1, height, width, channels).permute(0, 3, 1, 2).contiguous()
+def _channels_first(values: Tensor, count: int, height: int, width: int, channels: int) -> Tensor:
+    return values.reshape(count, height, width, channels).permute(0, 3, 1, 2).contiguous()

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from mylib.onnx._reshaping import flatten, reshape, unflatten
+
 # The default exporter's optimiser drops `+ c` for c within 1e-8 of 0, and `* c` for c within 1e-5 of 1.
 _NEARLY_NEUTRAL = 1e-4
 
@@ -32,6 +34,11 @@ class _Respelling(TorchFunctionMode):
 def _sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Any:
     """ONNX's sort is always stable."""
     return torch.sort(input, dim, descending)
+
+
+def _any(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The default exporter's is true for no elements."""
+    return input.bool().float().sum(*args, **kwargs) > 0
 
 
 def _trunc(input: Tensor) -> Tensor:
@@ -85,7 +92,11 @@ def _product(function: Any, input: Any, other: Any, **options: Any) -> Any:
 
 
 _BY_NAME: dict[str, Callable[..., Any]] = {
+    "reshape": reshape,
+    "flatten": flatten,
+    "unflatten": unflatten,
     "sort": _sort,
+    "any": _any,
     "trunc": _trunc,
     "expm1": _expm1,
     "log1p": _log1p,

@@ -141,9 +141,10 @@ def _detr_losses(
     # A query without an object gets one more, whose box is all zeros, and so is its own.
     claims = pad(matches.long(), (0, 1))[:, :, None] == torch.arange(logits.shape[2], device=device)[:, None]
     owners = where(claims, torch.arange(objects + 1, device=device), objects).amin(3)
-    matched, images = owners < objects, torch.arange(truth.shape[0], device=device)[:, None]
-    truth = pad(truth.detach().to(dtype), (0, 0, 0, 1))[images, owners]
-    labels = where(matched, pad(labels.long(), (0, 1))[images, owners], background)
+    matched, layers = owners < objects, logits.shape[0]
+    truth = pad(truth.detach().to(dtype), (0, 0, 0, 1))[None].expand(layers, -1, -1, -1)
+    truth = truth.gather(2, owners[..., None].expand(-1, -1, -1, 4))
+    labels = where(matched, pad(labels.long(), (0, 1))[None].expand(layers, -1, -1).gather(2, owners), background)
     logits, boxes = logits.to(dtype), where(matched[..., None], boxes.to(dtype), 0.0)
 
     if class_loss == "cross_entropy":

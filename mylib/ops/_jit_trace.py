@@ -45,9 +45,13 @@ class KeepingNumbers(TorchFunctionMode):
         return result
 
 
+def size_row(sizes: Any) -> Tensor:
+    """Sizes as a tensor on the CPU, in which those that are traced stay traced."""
+    return torch.stack([_as_tensor(size) for size in sizes])
+
+
 def size_table(rows: Any) -> Tensor:
-    """Rows of sizes as a tensor on the CPU, in which those that are traced stay traced."""
-    return torch.stack([torch.stack([_as_tensor(size) for size in row]) for row in rows])
+    return torch.stack([size_row(row) for row in rows])
 
 
 def _fixed_for_onnx(schema: Any, given: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The seeded source from which a record builds its samples."""
 
+import itertools
 import random
 from typing import Literal, TypeVar
 
@@ -23,14 +24,17 @@ class Draw:
     `count` is the size that varies from call to call in real use: the boxes, or else the batch or the queries. The
     suite sets it, to 0 for empty input and to two values for dynamic shapes. So a sample must be valid for every count,
     use it only as a dimension of tensors, and not let it change how many options are drawn.
+
+    `emptied` makes one of the extents 0, counted in the order in which they are drawn. The sample may then be invalid.
     """
 
-    def __init__(self, seed: int, size: Size = "small", count: int | None = None):
+    def __init__(self, seed: int, size: Size = "small", count: int | None = None, emptied: int | None = None):
         self.size = size
         self._options = random.Random(seed)  # apart from the tensors' stream, so that `count` changes no option
         self._values = torch.Generator().manual_seed(seed)
         self._stretch_left = 100.0
-        self._usual_count = self.extent(3, 9, 64)
+        self._emptied, self._extents = emptied, itertools.count()
+        self._usual_count = self._any_extent(3, 9, 64)
         self._count = count
 
     @property
@@ -44,6 +48,10 @@ class Draw:
 
     def extent(self, tiny: int, small: int, large: int) -> int:
         """A size from 1 to the bound for this kind of sample; a large one is at least half its bound."""
+        extent = self._any_extent(tiny, small, large)
+        return 0 if next(self._extents) == self._emptied else extent
+
+    def _any_extent(self, tiny: int, small: int, large: int) -> int:
         if self.size == "large":
             return self.integer((large + 1) // 2, large)
         if self.size == "lopsided" and self.integer(0, 3) == 0:
