@@ -10,17 +10,16 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_dynamo_compiling
 
-# Checked first, since this runs on every call and `isinstance(value, Tensor)` is slow to say no.
-_PLAIN = (int, float, bool, str, type(None))
+# Options of these types need no check, and `isinstance(value, Tensor)` is slow to say so.
+PLAIN_TYPES = (float, type(None), int, str, bool)
 
 
 def refuse_gradient(owner: str, name: str, value: Any) -> None:
     """The dispatcher would read such an option as a number, and it would never learn."""
-    if type(value) in _PLAIN:
-        return
     if isinstance(value, (tuple, list)):
         for item in value:
-            refuse_gradient(owner, name, item)
+            if type(item) not in PLAIN_TYPES:
+                refuse_gradient(owner, name, item)
     elif isinstance(value, Tensor) and _is_differentiated(value):
         raise ValueError(
             f"{owner}: {name} must be a number, got a tensor that requires a gradient, which {name} cannot get; "

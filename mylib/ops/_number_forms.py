@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.jit import is_tracing
 
-from mylib.ops._argument_errors import refuse_gradient, wrong_type
+from mylib.ops._argument_errors import PLAIN_TYPES, refuse_gradient, wrong_type
 from mylib.ops._dynamo import as_constant
 from mylib.ops._jit_trace import KeepingNumbers
 
@@ -40,10 +40,9 @@ def _wrapped(function: Function) -> Function:
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         for position, name in placed_options:
-            if position < len(args):
-                refuse_gradient(owner, name, args[position])
-            elif name in kwargs:
-                refuse_gradient(owner, name, kwargs[name])
+            value = args[position] if position < len(args) else kwargs.get(name)
+            if type(value) not in PLAIN_TYPES:  # spares the usual option a call
+                refuse_gradient(owner, name, value)
         if is_dynamo_compiling():
             unknown: list[Any] = []
             plain = [_plain(arg, i < len(names) and names[i] in options, unknown) for i, arg in enumerate(args)]
