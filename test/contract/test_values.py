@@ -39,7 +39,7 @@ def test_agrees_with_its_definition(record, dtype, device):
 @for_records(lambda record: record.undecided)
 def test_few_elements_are_undecided(record):
     masks = [mask for seed in range(12) for mask in record.undecided_in(record.arguments(seed)) if mask is not None]
-    assert torch.cat([mask.flatten() for mask in masks]).float().mean() < 0.1
+    assert torch.cat([mask.flatten().float() for mask in masks]).mean() < 0.1
 
 
 @pytest.mark.parametrize(

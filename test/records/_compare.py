@@ -1,9 +1,12 @@
 """What it means for two results to agree."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 LARGEST_ORDINARY = 1e4  # a larger value counts as huge, and may drown its neighbours
+UNDERFLOW = torch.finfo(torch.float32).tiny
 
 
 def as_tuple(result) -> tuple[Tensor, ...]:
@@ -11,16 +14,24 @@ def as_tuple(result) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(tensor for item in result for tensor in as_tuple(item))
 
 
-def assert_matches(actual, expected, tolerance: float, note: str = "") -> None:
-    """Indices exactly. Values within `tolerance` of their scale, plus one rounding to the dtype of `actual`."""
+def largest_finite(tensor: Tensor) -> float:
+    return tensor.double().nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0.0
+
+
+def assert_matches(actual, expected, tolerance: float, note: str = "", excused: Sequence[float] = ()) -> None:
+    """Indices exactly. Values within `tolerance` of the largest in their tensor, plus one rounding to their dtype.
+
+    `excused` has a further error for each of the first tensors.
+    """
     for position, (got, wanted) in enumerate(zip(as_tuple(actual), as_tuple(expected), strict=True)):
         got, wanted = got.detach().cpu(), wanted.detach().cpu()
         if _are_equal(got, wanted):
             continue
         slack = 0.0
         if got.is_floating_point() and wanted.is_floating_point():
-            scale = wanted.double().nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0.0
-            slack = tolerance * max(scale, 1) + torch.finfo(got.dtype).eps * scale
+            scale, limits = largest_finite(wanted), torch.finfo(got.dtype)
+            slack = tolerance * scale + limits.eps * max(scale, limits.tiny) + UNDERFLOW
+            slack += excused[position] if position < len(excused) else 0.0
             got, wanted = got.double(), wanted.double()
         _assert_within(got, wanted, slack, f"{note} result {position}")
 

@@ -1,5 +1,6 @@
 """The record type."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 
 from mylib import ops
 from mylib.ops._definition import defined_operators, definition_of
-from records._compare import as_tuple, assert_matches
+from records._allowances import allows
+from records._compare import as_tuple, assert_matches, largest_finite
 from records._draw import Draw, Size
 
 Arguments = dict[str, Any]
@@ -92,7 +94,8 @@ class Record:
     """False where the gradient is, on purpose, not the slope of the result."""
     undecided: Callable[..., Any] | None = None
     """Called as `reference` is. The elements of a thresholded or argmax result that lie within rounding of the
-    decision, and so may differ: a mask that broadcasts to the result, None, or a tuple of these for several results."""
+    decision, and so may differ: a mask that broadcasts to the result, None, or a tuple of these for several results.
+    For a result that counts such decisions, a floating tensor says how far each element may be off."""
     bad_inputs: tuple[BadInput, ...]
     torchvision: Callable[..., Any] | None = None
     """torchvision's operator (or torch's own), called with a sample's keywords, in float32 and float64."""
@@ -156,22 +159,25 @@ class Record:
         size: Size = "small",
         count: int | None = None,
         coordinate_dtype: torch.dtype | None = None,
+        emptied: int | None = None,
     ) -> Arguments:
         """A sample with its data in `dtype`. Coordinates are by default float32, or float64 beside float64."""
-        arguments = self.sample(Draw(seed, size, count))
+        arguments = self.sample(Draw(seed, size, count, emptied))
         coordinate_dtype = coordinate_dtype or torch.promote_types(dtype, torch.float32)
         arguments = map_tensors(lambda tensor: tensor.to(dtype), arguments, self.data)
         arguments = map_tensors(lambda tensor: tensor.to(coordinate_dtype), arguments, self.coordinates)
         return map_tensors(lambda tensor: tensor.to(device), arguments)
 
-    def with_gradients(self, function: Callable[..., Any], arguments: Arguments) -> tuple[Tensor, ...]:
+    def with_gradients(
+        self, function: Callable[..., Any], arguments: Arguments, change_upstream=lambda gradient: gradient
+    ) -> tuple[Tensor, ...]:
         """The results of `function`, then the gradients of the differentiable arguments for a fixed upstream one."""
         arguments = map_tensors(lambda tensor: tensor.detach().requires_grad_(), arguments, self.differentiable)
         leaves = tensors_in(arguments, self.differentiable)
         results = as_tuple(function(**arguments))
         connected = [result for result in results if result.requires_grad]
         if connected and leaves:
-            upstream = [upstream_gradient(result) for result in connected]
+            upstream = [change_upstream(upstream_gradient(result)) for result in connected]
             gradients = torch.autograd.grad(connected, leaves, upstream, materialize_grads=True)
         else:  # a reference need not connect an empty result
             gradients = [torch.zeros_like(leaf) for leaf in leaves]
@@ -192,10 +198,10 @@ class Record:
         """The rounding of the narrowest type that a call with `arguments` computes in."""
         double = all(tensor.dtype == torch.float64 for tensor in tensors_in(arguments) if tensor.is_floating_point())
         documented = self.tolerance(arguments) if callable(self.tolerance) else self.tolerance
-        return max(documented, 1e-11 if double else 3e-5)
+        return max(documented * allows("documented accuracy", self.name), 1e-11 if double else 3e-5)
 
     def undecided_in(self, arguments: Arguments) -> tuple[Tensor | None, ...]:
-        masks = self.undecided(**for_reference(arguments)) if self.undecided else ()
+        masks = self.undecided(**for_reference(arguments)) if self.undecided and allows("undecided", self.name) else ()
         return tuple(masks) if isinstance(masks, (tuple, list)) else (masks,)
 
     def settled(self, actual, expected, arguments: Arguments) -> tuple[Tensor, ...]:
@@ -204,21 +210,54 @@ class Record:
         for position, mask in enumerate(self.undecided_in(arguments)):
             got, wanted = actual[position], expected[position]
             if mask is not None and got.shape == wanted.shape:
+                mask = (got.cpu() - wanted.cpu()).abs() <= mask if mask.is_floating_point() else mask
                 actual[position] = torch.where(mask.to(got.device).expand_as(got), wanted.to(got), got)
         return tuple(actual)
 
+    def excused_errors(self, arguments: Arguments) -> tuple[Tensor, ...]:
+        """For each element of the results and gradients, what the allowances for rounding add to its tolerance."""
+        tolerance, generator = self.tolerance_for(arguments), torch.Generator().manual_seed(0)
+
+        def nudged(tensor):  # away from 0, so that an image's index in a row of coordinates stays what it is
+            if not tensor.is_floating_point():
+                return tensor
+            return tensor * (1 + tolerance / 4 * torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype))
+
+        def nearby():
+            moved = map_tensors(nudged, for_reference(arguments), self.floating)
+            if all(tensor.is_floating_point() for tensor in tensors_in(moved, self.differentiable)):
+                return self.with_gradients(self.reference, moved, nudged)
+            return as_tuple(self.reference(**moved))
+
+        errors = []
+        for first, *others in zip(*(nearby() for _ in range(5)), strict=True):
+            moves = torch.stack(
+                [other.double() - first.double() for other in (first, *others) if other.shape == first.shape]
+            )
+            errors.append(moves.abs().nan_to_num(0, 0).amax(0) * allows("cancellation", self.name))
+        errors[0] = errors[0] + tolerance / 100 * allows("one less", self.name)
+        return tuple(error + tolerance / 100 * allows("faint overlap", self.name) for error in errors)
+
     def assert_matches(self, actual, expected, arguments: Arguments, note: str = "") -> None:
-        """Compares results, and any gradients that follow them."""
+        """Compares results, and any gradients that follow them. Allowances are costly, so they come last."""
         tolerance, note = self.tolerance_for(arguments), f"{self.name} {note}"
-        try:
+        with contextlib.suppress(AssertionError):
             assert_matches(actual, expected, tolerance, note)
-        except AssertionError:
-            if not self.undecided:  # asked only now, since it costs as much as the reference
-                raise
-            assert_matches(self.settled(actual, expected, arguments), expected, tolerance, note)
+            return
+        self._assert_excused(self.settled(actual, expected, arguments), expected, arguments, note, slice(None))
 
     def assert_gradients_match(self, actual, expected, arguments: Arguments, note: str = "") -> None:
-        assert_matches(actual, expected, self.tolerance_for(arguments), f"{self.name} {note}")
+        gradients = slice(-len(tensors_in(arguments, self.differentiable)), None)
+        self._assert_excused(actual, expected, arguments, f"{self.name} {note}", gradients)
+
+    def _assert_excused(self, actual, expected, arguments: Arguments, note: str, part: slice) -> None:
+        tolerance = self.tolerance_for(arguments)
+        with contextlib.suppress(AssertionError):
+            assert_matches(actual, expected, tolerance, note)
+            return
+        assert_matches(actual, expected, tolerance, note, [tolerance] * len(as_tuple(actual)))  # past any excuse
+        errors = self.excused_errors(arguments)[part]
+        assert_matches(actual, expected, tolerance, note, [min(largest_finite(error), tolerance) for error in errors])
 
 
 def upstream_gradient(result: Tensor) -> Tensor:

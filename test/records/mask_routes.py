@@ -2,6 +2,7 @@ import torch
 from torch.nn.functional import grid_sample, interpolate, pad
 
 from mylib.ops._definition import definition_of
+from mylib.ops._mask_routes import mixed, tamed
 from records import BadInput, Draw, Record
 from records._route_reach import reach_in_doubt
 
@@ -73,7 +74,9 @@ def loss_sample(draw: Draw) -> dict:
 
 def plain_paste(masks, boxes, size, threshold=0.5, aligned=True):
     """The definition with positions in float64, which a box far larger than the image needs."""
-    values = definition_of("paste_masks")(masks.double(), boxes, size, None, aligned)
+    values = definition_of("paste_masks")(
+        (masks if threshold is None else tamed(masks)).double(), boxes, size, None, aligned
+    )
     return values if threshold is None else values >= torch.tensor(threshold, dtype=masks.dtype)
 
 
@@ -100,28 +103,26 @@ def paste_by_torch(masks, boxes, size, threshold, aligned):
 
 
 def rounding(magnitudes):
-    """How far rounding can move a value whose terms have these magnitudes. Weight 0 times infinity may be either."""
+    """How far rounding can move a value whose terms have these magnitudes."""
     step = 1e-11 if magnitudes.dtype == torch.float64 else 1e-5
     return step * magnitudes + torch.finfo(torch.float32).tiny
 
 
 def near(values, level, magnitudes):
-    return ((values - level).abs() <= rounding(magnitudes)) | magnitudes.isinf()
+    return (values - level).abs() <= rounding(magnitudes)
 
 
 def magnitudes_on_route(maps, size, via, crop):
-    """Infinite where an infinite pixel is read, even with weight 0. Otherwise the blend of the neighbours' sizes."""
-    resize, finite = definition_of("resize_masks"), maps.nan_to_num(0, 0, 0).abs()
-    nearby = torch.max_pool2d(finite[:, None], 3, 1, 1)[:, 0]
-    reads_infinity = resize(torch.where(maps.isinf(), torch.nan, 0).to(maps.dtype), size, None, via, crop).isnan()
-    return resize(nearby, size, None, via, crop).masked_fill(reads_infinity, torch.inf)
+    """The blend of the sizes of each pixel's neighbours."""
+    nearby = torch.max_pool2d(tamed(maps).nan_to_num(0).abs()[:, None], 3, 1, 1)[:, 0]
+    return definition_of("resize_masks")(nearby, size, None, via, crop)
 
 
 def resize_undecided(logits, size, threshold, via, crop):
     doubt = reach_in_doubt(logits, size, via, crop)
     if threshold is None:
         return doubt
-    values = definition_of("resize_masks")(logits, size, None, via, crop)
+    values = definition_of("resize_masks")(tamed(logits), size, None, via, crop)
     return near(values, threshold, magnitudes_on_route(logits, size, via, crop)) | doubt
 
 
@@ -131,32 +132,48 @@ def assemble_undecided(prototypes, coefficients, boxes, size, threshold, via, cr
     in_box = definition_of("assemble_masks")(torch.ones(1, 1, 1), torch.ones(len(boxes), 1), boxes, size)
     doubt = reach_in_doubt(terms, size, via, crop)
     if threshold is not None:
-        values = definition_of("assemble_masks")(prototypes, coefficients, boxes, size, None, via, crop)
+        values = definition_of("resize_masks")(tamed(mixed(prototypes, coefficients)), size, None, via, crop)
         doubt |= near(values, threshold, magnitudes_on_route(terms, size, via, crop))
+        overflows = torch.where(terms.isinf(), torch.nan, 0).to(dtype)  # the order of the sum decides what it gives
+        doubt |= definition_of("resize_masks")(overflows, size, None, via, crop).isnan()
     return doubt & in_box
 
 
 def stability_undecided(logits, size, threshold, offset, via, crop):
-    upper, lower = (resize_undecided(logits, size, threshold + move, via, crop) for move in (offset, -offset))
-    return (upper | lower).flatten(1).any(1)
+    """How far the score moves if the undecided pixels all fall one way, or all the other."""
+
+    def counts(level):
+        above, doubt = (
+            definition_of("resize_masks")(logits, size, level, via, crop),
+            resize_undecided(logits, size, level, via, crop),
+        )
+        return [pixels.sum((1, 2)) for pixels in (above & ~doubt, above, above | doubt)]
+
+    (fewest, sure, most), (fewest_possible, possible, most_possible) = map(
+        counts, (threshold + offset, threshold - offset)
+    )
+    score = (sure / possible).nan_to_num(0, 0)
+    lowest = torch.where(fewest_possible > 0, fewest / most_possible, 0)
+    highest = most / fewest_possible.clamp(min=1)
+    return torch.maximum(score - lowest, highest - score) * (1 + 1e-5)
 
 
 def argmax_undecided(scores, size, via, crop):
     maps, shape = scores.flatten(0, -3), (*scores.shape[:-2], *size)
-    values = definition_of("resize_masks")(maps, size, None, via, crop).view(shape)
+    values = definition_of("resize_masks")(tamed(maps), size, None, via, crop).view(shape)
     slack = rounding(magnitudes_on_route(maps, size, via, crop).view(shape))
     rivals = values + slack >= (values - slack).amax(-3, keepdim=True)
-    return (rivals.sum(-3) > 1) | (slack.isinf() | reach_in_doubt(maps, size, via, crop).view(shape)).any(-3)
+    return (rivals.sum(-3) > 1) | reach_in_doubt(maps, size, via, crop).view(shape).any(-3)
 
 
 def paste_undecided(masks, boxes, size, threshold, aligned):
     if threshold is None:
         return None
+    masks = tamed(masks)
     values = plain_paste(masks, boxes, size, None, aligned)
     magnitudes = plain_paste(torch.where(masks.isnan(), 0, masks.abs()), boxes, size, None, aligned)
-    magnitudes = magnitudes.nan_to_num(torch.inf, torch.inf).to(masks.dtype)
     reached = plain_paste(torch.ones_like(masks), boxes, size, None, aligned) > 0
-    return near(values, threshold, magnitudes) & (reached | magnitudes.isinf())
+    return near(values, threshold, magnitudes.to(masks.dtype)) & reached
 
 
 def changed(name, function):
