@@ -11,6 +11,7 @@ from torch import Tensor
 from torchvision.models.detection._utils import Matcher
 
 from benchmarks.cases.assign import training_batch
+from benchmarks.cases.merging import fusion_by_ensemble_boxes, groups_by_matrix
 from benchmarks.cases.nms_variants import nms_rotated_by_opencv, soft_nms_by_opencv
 from benchmarks.inputs import detections
 from benchmarks.shapes.dice import Dice, Draws, Trial, afford, describe
@@ -63,6 +64,19 @@ def multiclass_nms(dice: Dice) -> Trial:
 
     text = f"{images} times {text}, {classes} classes, {share:.2%} pass, {most} kept"
     return Trial(text, partial(ops.multiclass_nms, boxes, scores, 0.5, 1 - share, most), by_torchvision)
+
+
+def nms_groups(dice: Dice) -> Trial:
+    (boxes, scores, text), threshold = scene(dice, 3000), dice.choice([0.1, 0.5, 0.7])
+    arguments = boxes, scores, threshold
+    return Trial(f"{text}, IoU {threshold}", partial(ops.nms_groups, *arguments), partial(groups_by_matrix, *arguments))
+
+
+def fuse_boxes(dice: Dice) -> Trial:
+    (boxes, scores, text), classes = scene(dice, 1000), dice.size(80)
+    boxes, idxs = (boxes - boxes.min()) / (1 + boxes.max() - boxes.min()), torch.randint(classes, scores.shape)
+    ours = partial(ops.fuse_boxes, boxes, scores, 0.55, idxs, 2)
+    return Trial(f"{text}, {classes} classes", ours, fusion_by_ensemble_boxes(boxes, scores, idxs, 2))
 
 
 def soft_nms(dice: Dice) -> Trial:
@@ -143,6 +157,7 @@ ROTATED = ("box_probiou", "box_iou_rotated_loss")
 PENALISED = ("generalized_box_iou", "distance_box_iou", "complete_box_iou")
 DRAWS: Draws = {
     **{draw.__name__: draw for draw in (nms, batched_nms, multiclass_nms, fast_nms, soft_nms, nms_rotated)},
+    **{draw.__name__: draw for draw in (nms_groups, fuse_boxes)},
     **{
         name: partial(pairs, name)
         for name in ("box_iou", *PENALISED, *(f"{name}_loss" for name in PENALISED), *ROTATED)
