@@ -112,3 +112,13 @@ def test_images_that_share_the_threads_give_what_one_thread_gives(layout, max_ou
     expected = tuple(ops.multiclass_nms(*arguments))
     torch.set_num_threads(8)
     torch.testing.assert_close(tuple(ops.multiclass_nms(*arguments)), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+@pytest.mark.parametrize("count", [4096, 4097, 8223])
+def test_scores_at_the_ends_of_the_scans_groups_and_stretches_are_found(count, dtype):
+    places = sorted({0, 31, 32, 4095, min(4096, count - 1), count - 2, count - 1})
+    boxes, scores = torch.tensor([0.0, 0, 1, 1]) + 2 * torch.arange(count)[:, None], torch.zeros(count, dtype=dtype)
+    scores[places], scores[33] = 1, torch.nan
+    found = ops.multiclass_nms(boxes[None], scores[None, :, None], 0.5, 0.5, 10)
+    assert found.indices[0, : found.counts[0]].tolist() == places

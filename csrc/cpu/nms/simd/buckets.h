@@ -12,20 +12,17 @@
 namespace mylib::cpu {
 inline namespace CPU_CAPABILITY {
 
-// Lists of kept boxes, each a chain of vector-wide blocks with the oldest boxes first.
-template <typename T>
+// Lists of kept boxes, each a chain of vector-wide blocks with the oldest boxes first. Plain NMS has code
+// of its own, since the mere chance of a call in its loops would cost it a tenth of its speed.
+template <typename T, bool kIsPlain>
 class Buckets {
  public:
-  Buckets(int64_t count, const Suppression& rule)
-      : threshold_(iou_threshold_as<T>(rule.iou_threshold)),
-        rule_(rule),
-        needs_ranks_(rule.shapes_overlap || rule.leaders),
-        is_plain_iou_(!needs_ranks_ && rule.mode == OverlapMode::kUnion) {
+  Buckets(int64_t count, const Suppression& rule) : threshold_(iou_threshold_as<T>(rule.iou_threshold)), rule_(rule) {
     if (rule.shapes_overlap && threshold_ > 0) threshold_ *= T(0.999);  // room for the rounding of an upper bound
     blocks_.reserve(3 * count + 8);
     advise_huge_pages(blocks_.data(), blocks_.capacity() * sizeof(Block));
     blocks_.resize(count);
-    if (needs_ranks_) ranks_.resize(count);
+    if (!kIsPlain) ranks_.resize(count);
   }
 
   // How many blocks have been tested: the measure of an index's cost.
@@ -51,7 +48,7 @@ class Buckets {
     uint32_t last = blocks_[bucket].last ? blocks_[bucket].last : bucket;
     if (blocks_[last].size == kLanes<T>) last = extend(bucket, last);
     Block& block = blocks_[last];
-    if (needs_ranks_) ranks_[last][block.size] = candidate.rank;
+    if (!kIsPlain) ranks_[last][block.size] = candidate.rank;
     block.boxes.set(block.size++, candidate.box, candidate.area);
   }
 
@@ -66,24 +63,23 @@ class Buckets {
 
   C10_NOINLINE uint32_t extend(uint32_t bucket, uint32_t last) {
     blocks_.emplace_back();
-    if (needs_ranks_) ranks_.emplace_back();
+    if (!kIsPlain) ranks_.emplace_back();
     return blocks_[bucket].last = blocks_[last].next = static_cast<uint32_t>(blocks_.size() - 1);
   }
 
   C10_ALWAYS_INLINE bool block_suppresses(const Block& block, const Candidate<T>& candidate) {
     ++work_;
-    if (C10_UNLIKELY(!is_plain_iou_)) return suppresses_by_any_rule(block, candidate);
+    if constexpr (!kIsPlain) return suppresses_by_any_rule(block, candidate);
     return true_lanes(block.boxes.iou(block.boxes.shared_area(candidate.box), candidate.area) > Vec<T>(threshold_));
   }
 
   // With `leaders` a suppressor is noted there, and the answer is no, so that the search goes on for a better one.
-  C10_NOINLINE bool suppresses_by_any_rule(const Block& block, const Candidate<T>& candidate) const {
+  bool suppresses_by_any_rule(const Block& block, const Candidate<T>& candidate) const {
     const Vec<T> kept_area = Vec<T>::loadu(block.boxes.area), area(candidate.area);
     Vec<T> shared = block.boxes.shared_area(candidate.box);
     // Two shapes share no more than their envelopes do, nor than the smaller one's area.
     if (rule_.shapes_overlap) shared = lesser(shared, lesser(kept_area, area));
     uint32_t lanes = true_lanes(overlap_from(shared, kept_area, area, rule_.mode) > Vec<T>(threshold_));
-    if (!needs_ranks_) return lanes;
     while (lanes) {
       const uint32_t rank = ranks_[&block - blocks_.data()][pop_lane(lanes)];
       if (rule_.leaders && rank >= rule_.leaders[candidate.rank]) continue;
@@ -98,7 +94,6 @@ class Buckets {
   std::vector<std::array<uint32_t, kLanes<T>>> ranks_;  // of each block's boxes; kept apart so that blocks stay small
   T threshold_;
   const Suppression& rule_;
-  bool needs_ranks_, is_plain_iou_;
   int64_t work_ = 0;
 };
 

@@ -11,7 +11,7 @@ inline namespace CPU_CAPABILITY {
 
 // Kept boxes, filed under each cell that their core touches. Cells are hashed to buckets, so the grid has no edges for
 // an outlier to stretch, and a box too large for the cells goes to a level with coarser ones.
-template <typename T>
+template <typename T, bool kIsPlain>
 class KeptGrid {
  public:
   KeptGrid(const Candidate<T>* candidates, int64_t count, const Suppression& rule)
@@ -112,7 +112,7 @@ class KeptGrid {
   Reach<T> reach_;
   CellSize<T> cell_size_;
   uint32_t bucket_mask_, row_step_;
-  Buckets<T> buckets_;
+  Buckets<T, kIsPlain> buckets_;
   Scratch<uint32_t> homes_;  // for each candidate, the bucket of the finest cell under its centre
   Level levels_[kLevels];
   int used_levels_ = 0;

@@ -3,8 +3,11 @@
 //
 // The kept boxes start in a plain list. Once there are many they move to a hashed grid (grid.h, sized by ../cells.h),
 // and on to a k-d tree (tree.h) if the grid turns out to cost too much. An index only chooses which pairs to test; the
-// test is the same, so all three give one result.
+// test is the same, so all three give one result. A small class needs none of them.
 #include "cpu/nms/simd/nms.h"
+
+#include <algorithm>
+#include <new>
 
 #include "cpu/nms/simd/buckets.h"
 #include "cpu/nms/simd/grid.h"
@@ -13,7 +16,7 @@
 namespace mylib::cpu {
 namespace {
 
-template <typename T>
+template <typename T, bool kIsPlain>
 class KeptList {
  public:
   KeptList(const Candidate<T>* candidates, int64_t count, const Suppression& rule)
@@ -29,18 +32,43 @@ class KeptList {
 
  private:
   const Candidate<T>* candidates_;
-  Buckets<T> list_;
+  Buckets<T, kIsPlain> list_;
   int64_t capacity_;
 };
 
+constexpr int64_t kFewBoxes = 128;
+
+// Plain greedy suppression with the kept boxes on the stack. For a small class, an index's allocation is much of the
+// cost.
+template <typename T>
+void select_among_few(const Candidate<T>* candidates, int64_t count, const Suppression& rule, bool* keep) {
+  union Blocks {
+    Blocks() {}  // NOLINT: a block is set up only when it is needed
+    BoxLanes<T> lanes[kFewBoxes / kLanes<T>];
+  } blocks;
+  const Vec<T> threshold(iou_threshold_as<T>(rule.iou_threshold));
+  int64_t kept = 0;
+  for (int64_t i = 0; i < count && kept < rule.max_output; ++i) {
+    const Candidate<T>& candidate = candidates[i];
+    const auto suppresses = [&](const BoxLanes<T>& block) {
+      return true_lanes(block.iou(block.shared_area(candidate.box), candidate.area) > threshold) != 0;
+    };
+    if (std::any_of(blocks.lanes, blocks.lanes + ceil_div<int64_t>(kept, kLanes<T>), suppresses)) continue;
+    if (kept % kLanes<T> == 0) new (&blocks.lanes[kept / kLanes<T>]) BoxLanes<T>();
+    blocks.lanes[kept / kLanes<T>].set(kept % kLanes<T>, candidate.box, candidate.area);
+    keep[candidate.rank] = true;
+    ++kept;
+  }
+}
+
 // Carries on after the first `done` candidates with a new index. False if the index gave up.
-template <typename Index, typename T>
+template <template <typename, bool> class Index, bool kIsPlain, typename T>
 C10_NOINLINE bool select_with(const Candidate<T>* candidates, int64_t count, const Suppression& rule, bool* keep,
                               int64_t& done) {
-  Index index(candidates, count, rule);
+  Index<T, kIsPlain> index(candidates, count, rule);
   const int64_t resumed = done, max_output = rule.max_output;
   const bool files_all = rule.dropped_boxes_suppress;
-  const uint32_t* leaders = rule.leaders;
+  const uint32_t* leaders = kIsPlain ? nullptr : rule.leaders;
   const auto is_suppressed = [&](int64_t i) {
     return index.suppresses(i) || (leaders && leaders[candidates[i].rank] != candidates[i].rank);
   };
@@ -60,6 +88,14 @@ C10_NOINLINE bool select_with(const Candidate<T>* candidates, int64_t count, con
   return true;
 }
 
+template <bool kIsPlain, typename T>
+void select_with_each_index(const Candidate<T>* candidates, int64_t count, const Suppression& rule, bool* keep) {
+  int64_t done = 0;
+  if (select_with<KeptList, kIsPlain>(candidates, count, rule, keep, done)) return;
+  if (select_with<KeptGrid, kIsPlain>(candidates, count, rule, keep, done)) return;
+  select_with<KeptTree, kIsPlain>(candidates, count, rule, keep, done);
+}
+
 }  // namespace
 
 template <Isa isa, typename T>
@@ -68,10 +104,10 @@ void NmsKernels<isa, T>::select(const Candidate<T>* candidates, int64_t count, c
     for (int64_t i = 0; i < count; ++i) keep[candidates[i].rank] = true;
     return;
   }
-  int64_t done = 0;
-  if (select_with<KeptList<T>>(candidates, count, rule, keep, done)) return;
-  if (select_with<KeptGrid<T>>(candidates, count, rule, keep, done)) return;
-  select_with<KeptTree<T>>(candidates, count, rule, keep, done);
+  if (count <= kFewBoxes && rule.is_plain() && !rule.dropped_boxes_suppress) {
+    return select_among_few(candidates, count, rule, keep);
+  }
+  (rule.is_plain() ? select_with_each_index<true, T> : select_with_each_index<false, T>)(candidates, count, rule, keep);
 }
 
 template struct NmsKernels<kIsa, float>;

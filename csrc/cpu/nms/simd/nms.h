@@ -27,6 +27,8 @@ struct Suppression {
   // Set for nms_groups, by rank. Each entry starts as its own rank, and is lowered to that of the best kept suppressor.
   uint32_t* leaders = nullptr;
 
+  bool is_plain() const { return mode == OverlapMode::kUnion && !shapes_overlap && !leaders; }
+
   template <typename T>
   Reach<T> reach() const {
     return {iou_threshold, mode, static_cast<bool>(shapes_overlap)};

@@ -11,7 +11,7 @@ inline namespace CPU_CAPABILITY {
 
 // Kept boxes in a balanced tree with a vector of children a node. Its shape is fixed beforehand from all candidates,
 // and its bounds cover the kept ones only. It is several times slower than a grid that fits, but fits any boxes.
-template <typename T>
+template <typename T, bool kIsPlain>
 class KeptTree {
  public:
   KeptTree(const Candidate<T>* candidates, int64_t count, const Suppression& rule)
@@ -85,7 +85,7 @@ class KeptTree {
 
   const Candidate<T>* candidates_;
   Reach<T> reach_;
-  Buckets<T> leaves_;
+  Buckets<T, kIsPlain> leaves_;
   Scratch<uint32_t> leaf_of_;
   std::vector<Node> nodes_;  // level by level, from the leaves' parents up
   int64_t level_starts_[32];
