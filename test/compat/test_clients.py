@@ -161,6 +161,14 @@ def test_deformable_attention_of_transformers_models(family, layers):
     assert "way of its own" not in report and "has no deformable attention" not in report
 
 
+@pytest.mark.parametrize("family", ["D-FINE", "Mask2Former"])
+def test_attention_is_served_under_autocast_and_passes_the_check(family):
+    model = transformer(family)
+    with torch.autocast("cpu"), mylib.accelerate(check=True, strict=True) as handle:
+        outputs_and_gradients(model)
+    assert f"Differences (0 in {2 * ATTENTION_LAYERS[family]} compared calls)" in handle.report()
+
+
 def test_copies_of_a_switched_model_hold_nothing_of_mylib():
     model = transformer("Deformable DETR")
     with mylib.accelerate(model) as handle:

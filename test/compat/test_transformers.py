@@ -217,6 +217,10 @@ def test_the_losses_of_mask2former():
         return losses, torch.autograd.grad(sum(losses.values()), logits)
 
     assert_switched("pair_wise_sigmoid_cross_entropy_loss", step)
+    logits = logits.detach().bfloat16().requires_grad_()
+    with torch.autocast("cpu"), mylib.accelerate(check=True, strict=True) as handle:
+        step()
+    assert handle.calls["point sampling"] and not handle.differences
 
 
 def resize(maps, size=(9, 14), **options):

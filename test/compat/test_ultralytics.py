@@ -100,7 +100,9 @@ def test_nms_keeps_the_rounding_of_the_class_offset():
 def test_nms_in_half_precision_passes_the_check():
     with mylib.accelerate(check=True) as handle:
         import_ultralytics("utils.nms").non_max_suppression(head().half(), max_time_img=1e9)
-    assert "Differences (0 in 1 compared calls)" in handle.report()
+        with torch.autocast("cpu"):
+            import_ultralytics("utils.nms").non_max_suppression(head().bfloat16(), multi_label=True, max_time_img=1e9)
+    assert "Differences (0 in 2 compared calls)" in handle.report()
 
 
 def test_nms_drops_no_image_for_time():

@@ -80,7 +80,8 @@ def _ssd_detections(
     float_dtype(codes, logits)
     require(codes.dim() == logits.dim() == 3 and codes.shape == (*logits.shape[:2], 4), "for heads of other shapes")
     require(len(codes) == len(image_anchors) == len(image_shapes), "for lists that do not fit the batch")
-    limited = all(isinstance(most, Integral) and most > 0 for most in (self.topk_candidates, self.detections_per_img))
+    limits = self.topk_candidates, self.detections_per_img
+    limited = all(isinstance(most, Integral) for most in limits) and min(limits) > 0
     require(limited and logits[..., 1:].numel(), "without positive limits, or with nothing to find")
     clip = sys.modules[_BOXES].clip_boxes_to_image
     images = zip(widened(codes), image_anchors, image_shapes, strict=True)

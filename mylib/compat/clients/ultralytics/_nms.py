@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ def by_probiou(boxes: Tensor, scores: Tensor, threshold: float, most: int | None
     if len(small) < 2:
         return order[ops.fast_nms(boxes, _in_order(scores), threshold, max_output=most, metric="probiou")]
     dropped = torch.zeros_like(order, dtype=torch.bool)
-    dropped[small] = _are_overlapped(boxes, small, small, lambda *sets: ops.box_probiou(*sets, eps=EPS), threshold)
+    dropped[small] = _are_overlapped(boxes, small, small, partial(ops.box_probiou, eps=EPS), threshold)
     if len(small) < len(boxes):
         kept = ops.fast_nms(boxes, _in_order(scores), threshold, metric="probiou")
         order, dropped = order[kept], dropped[kept]
