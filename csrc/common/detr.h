@@ -80,7 +80,8 @@ MYLIB_HOST_DEVICE T box_gradient_of(const T* box, const T* truth, int column, co
   Dual<T> moving[4], fixed[4];
   for (int c = 0; c < 4; ++c) moving[c] = {box[c], T(c == column)}, fixed[c] = {truth[c], T(0)};
   const T sign = T(box[column] > truth[column]) - T(box[column] < truth[column]);
-  return upstream[kL1Term] * sign + upstream[kGiouTerm] * giou_loss_of(moving, fixed, eps).slope;
+  const Dual<T> loss = giou_loss_of(moving, fixed, eps);
+  return upstream[kL1Term] * sign + upstream[kGiouTerm] * or_nan(loss.slope, loss.value);
 }
 
 // The matching cost

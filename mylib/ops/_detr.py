@@ -161,7 +161,9 @@ def _detr_losses(
             aimed = iou * (iou * _softplus(-logits) + (1 - iou) * _softplus(logits))
             losses = where(present, aimed, alpha * _absent_class_loss(logits, gamma, detach_focus))
         of_class = losses.sum(3)
-    terms = [of_class, (boxes - truth).abs().sum(3), where(matched, 1 - _giou(boxes, truth, eps), 0.0)]
+    giou = _giou(boxes, truth, eps)
+    giou = giou + 0 * giou.detach() * boxes.sum(3)  # a NaN reaches the gradient of the whole box
+    terms = [of_class, (boxes - truth).abs().sum(3), where(matched, 1 - giou, 0.0)]
     return torch.stack(terms, 3).sum((1, 2))
 
 

@@ -78,3 +78,8 @@ def test_overlaps_and_mask_pasting_are_switched(outcome):
     assert result["calls"] == {"bbox_overlaps": 6, "_predict_by_feat_single": 2}
     assert result["differences"] == [] and result["failed"] == {}
     assert "Provided by mylib:\n  mmcv._ext\n" in result["report"]
+
+
+def test_the_hungarian_assigner_is_switched(outcome):
+    result = outcome("hungarian")
+    assert result["calls"] == 3 and result["actual"] == result["expected"]

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 from mmdet.apis import inference_detector, init_detector
 from mmdet.datasets import CocoDataset
-from mmdet.registry import MODELS
+from mmdet.registry import MODELS, TASK_UTILS
 from mmdet.structures.bbox import bbox_overlaps
 from mmdet.testing import demo_mm_inputs
 from mmengine import Config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
+from mmengine.structures import InstanceData
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mylib
@@ -253,6 +254,26 @@ def compare_the_switch():
     return {"calls": calls, "differences": [*map(str, handle.differences)], "failed": failed, "report": handle.report()}
 
 
+def compare_the_hungarian_assigner():
+    """With DINO's costs, for fewer objects than queries, for more, and for none."""
+    torch.manual_seed(0)
+    costs = [{"type": "FocalLossCost"}, {"type": "BBoxL1Cost", "box_format": "xywh"}, {"type": "IoUCost"}]
+    assigner = TASK_UTILS.build({"type": "HungarianAssigner", "match_costs": costs})
+    predicted = InstanceData(bboxes=30 * torch.rand(20, 2, 2).cumsum(1).flatten(1), scores=torch.randn(20, 3))
+    boxes, labels = 30 * torch.rand(25, 2, 2).cumsum(1).flatten(1), torch.randint(3, (25,))
+
+    def assignments():
+        truths = [InstanceData(bboxes=boxes[:count], labels=labels[:count]) for count in (6, 25, 0)]
+        results = [assigner.assign(predicted, truth, {"img_shape": (SIDE, SIDE)}) for truth in truths]
+        return [[result.num_gts, result.gt_inds.tolist(), result.labels.tolist()] for result in results]
+
+    expected = assignments()
+    with mylib.accelerate() as handle:
+        actual = assignments()
+    calls = sum(count for name, count in handle.calls.items() if "HungarianAssigner" in name)
+    return {"actual": actual, "expected": expected, "calls": calls}
+
+
 def outcome_of(function, *arguments):
     try:
         return function(*arguments)
@@ -265,6 +286,7 @@ def main(folder):
     outcomes = {path.partition("/")[0]: outcome_of(predict_and_train, path) for path in MODEL_CHANGES}
     outcomes |= {"switch": outcome_of(compare_the_switch), "runner": outcome_of(train_with_the_runner, folder)}
     outcomes |= {path: outcome_of(validate_on_squares, path, folder) for path in VALIDATED_CHANGES}
+    outcomes["hungarian"] = outcome_of(compare_the_hungarian_assigner)
     (folder / "outcomes.json").write_text(json.dumps(outcomes))
 
 

@@ -52,7 +52,7 @@ def test_hopeless_columns_and_pairs_do_not_round_the_others_away(hopeless, dtype
     assert torch.equal(linear_assignment(costs.to(device))[:, 2:].cpu(), expected)
 
 
-@pytest.mark.parametrize("shape", [(70, 70), (2000, 9), (9, 2000), (300, 65)])
+@pytest.mark.parametrize("shape", [(70, 70), (2000, 9), (9, 2000), (300, 33)])
 def test_long_searches(shape, device):
     """Every target prefers the same queries, so each new one pushes the others along."""
     generator = torch.Generator().manual_seed(2)

@@ -5,6 +5,7 @@ from mylib.compat.clients.ultralytics import (  # noqa: F401
     _assigner,
     _attention,
     _detections,
+    _detr_loss,
     _mask_loss,
     _masks,
     _nms,
