@@ -20,7 +20,7 @@ test-older-ultralytics: build $(UNCOVERED_ULTRALYTICS) $(OLDER_ULTRALYTICS)
 
 test-older-clients: test-older-ultralytics $(OLDER_CLIENTS)
 	$(call PYTEST_WITH,$(OLDER_CLIENTS)) test/compat/test_probes.py test/compat/test_transformers.py \
-	  -k 'not ultralytics' $(ARGS)
+	  test/compat/test_detr_losses.py -k 'not ultralytics' $(ARGS)
 
 released-code: build $(OLDER_CLIENTS) $(OLDER_ULTRALYTICS)
 	PYTHONPATH=$(CURDIR):$(CURDIR)/test $(PYTHON) -m support.released_code $(OLDER_CLIENTS) $(OLDER_ULTRALYTICS)

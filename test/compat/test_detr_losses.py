@@ -183,22 +183,13 @@ def test_objects_are_counted_over_the_processes_once_a_step(family, monkeypatch)
     assert counted == [8, 8]
 
 
-class Predictions(torch.nn.Module):
-    def __init__(self, tensors):
-        super().__init__()
-        self.tensors = torch.nn.ParameterList(tensors)
-
-    def forward(self, terms):
-        return sum(terms(*self.tensors).values())
-
-
 @pytest.mark.parametrize("family", ["Detr", "RTDetr", "DFine", "ultralytics"])
 def test_without_objects_every_prediction_gets_a_gradient_as_distributed_training_needs(family):
     predictions, terms = step_of(family, SCENES["no objects"])
-    model = Predictions(predictions[:4] if family == "RTDetr" else predictions)
+    leaves = [tensor.requires_grad_() for tensor in (predictions[:4] if family == "RTDetr" else predictions)]
     with mylib.accelerate(strict=True):
-        model(lambda *tensors: terms(*tensors, *predictions[len(tensors) :])).backward()
-    assert all(parameter.grad is not None and parameter.grad.isfinite().all() for parameter in model.parameters())
+        sum(terms(*predictions).values()).backward()
+    assert all(leaf.grad is not None and leaf.grad.isfinite().all() for leaf in leaves)
 
 
 def matcher_call(family, sizes):

@@ -93,7 +93,12 @@ def _losses(original: Original, self: Any, outputs: Outputs, targets: Targets) -
 
     objects, earlier = calls.objects_in(targets), list(outputs.get("auxiliary_outputs", ()))
     count = max(sum(objects.sizes), 1)
-    groups = {_Group(self, [outputs, *earlier], objects, count): ["", *(f"_aux_{i}" for i in range(len(earlier)))]}
+    suffixes = [f"_aux_{i}" for i in range(len(earlier))]
+    # Older releases leave the denoising queries in the last layer, which then has a shape of its own.
+    if earlier and earlier[0]["logits"].shape != outputs["logits"].shape:
+        groups = {_Group(self, [outputs], objects, count): [""], _Group(self, earlier, objects, count): suffixes}
+    else:
+        groups = {_Group(self, [outputs, *earlier], objects, count): ["", *suffixes]}
     if noised := outputs.get("dn_auxiliary_outputs"):
         require("denoising_meta_values" in outputs, "for denoising layers without their meta values")
         meta = outputs["denoising_meta_values"]
@@ -104,7 +109,7 @@ def _losses(original: Original, self: Any, outputs: Outputs, targets: Targets) -
     are_proper = calls.are_proper(objects.boxes, *(group.boxes for group in groups))
     flags = iter(torch.cat([are_proper[None], *(group.local.is_teacher for group in groups if group.local)]).tolist())
     require(next(flags), calls.IMPROPER)
-    return {name: term for group, suffixes in groups.items() for name, term in group.named(suffixes, flags).items()}
+    return {name: term for group, ends in groups.items() for name, term in group.named(ends, flags).items()}
 
 
 def _denoising_pairs(objects: Objects, meta: Mapping[str, Any]) -> tuple[Objects, Tensor]:
