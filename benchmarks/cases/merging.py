@@ -45,12 +45,17 @@ def fuse_boxes(count: int, scale: int = 1) -> Case:
     )
 
 
-def switched(call: Callable[[], Any]) -> Case:
+def switched(call: Callable[[], Any], frames: int = 5) -> Case:
+    """A timed call is several frames, as in a video: the first after switching is slower than the rest."""
+
+    def plain() -> Any:
+        return [call() for _ in range(frames)][-1]
+
     def run(ops: object) -> Any:
         with mylib.accelerate():
-            return call()
+            return plain()
 
-    return Case(run, call, stages=())
+    return Case(run, plain, stages=())
 
 
 def supervision_nms(count: int, with_masks: bool) -> Case:
@@ -70,7 +75,7 @@ def supervision_oriented_iou(count: int) -> Case:
 
     boxes = rotated_detections(count, count // 4, 600)[0]
     corners = torchvision.ops.box_convert(boxes, "cxcywhr", "xyxyxyxy").numpy()
-    return switched(lambda: torch.from_numpy(supervision.oriented_box_iou_batch(corners, corners)))
+    return switched(lambda: torch.from_numpy(supervision.oriented_box_iou_batch(corners, corners)), frames=1)
 
 
 def sahi_merging(count: int) -> Case:

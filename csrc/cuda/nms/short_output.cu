@@ -25,7 +25,7 @@ __device__ uint32_t suppressors(const Candidates<Shape>& s, const Item<Shape>* o
 
 // `all_kept_items` is [lists, max_output].
 template <typename Shape>
-__global__ void __launch_bounds__(kTile) select_short_output(Candidates<Shape> s, Item<Shape>* all_kept_items) {
+__global__ void __launch_bounds__(kTile, 2) select_short_output(Candidates<Shape> s, Item<Shape>* all_kept_items) {
   __shared__ Item<Shape> tile[kTile];
   __shared__ uint32_t kept_lanes[kTileWarps];
   for (int64_t list : block_stride(s.lists)) {

@@ -87,7 +87,7 @@ _LEADERS = {"numpy": _as_numpy_does, "numba": _as_numba_does, "torchvision": _as
 
 
 def _kept(order: Array, leaders: Array) -> list[int]:
-    return order[leaders == np.arange(len(order))].tolist()  # type: ignore[no-any-return]
+    return order[leaders == np.arange(len(order))].tolist()
 
 
 def _merge_lists(order: Array, leaders: Array) -> dict[int, list[int]]:
@@ -148,7 +148,7 @@ def _merge_by_class(
     backend = sys.modules[_COMBINE].resolve_backend()
     require(backend in _LEADERS, "for another backend")
     if _BACKEND.format(backend) not in sys.modules:  # sahi imports it on first use
-        return original()  # type: ignore[no-any-return]
+        return original()
     classes, merged = predictions[:, 5], {}
     for label in np.unique(classes):
         rows = np.flatnonzero(classes == label)
