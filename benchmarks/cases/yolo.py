@@ -116,8 +116,8 @@ def training_step(setting: Setting, images: int = 2) -> Case:
         return gradients_of(model(batch)[0].sum(), model)
 
     loss = model.criterion = model.init_criterion()
-    stages = _stages(loss, "calculate_segmentation_loss", "_get_loss_bbox")
-    stages += [(getattr(loss, part), "forward") for part in ("assigner", "bbox_loss", "matcher") if hasattr(loss, part)]
+    stages = _stages(loss, "loss", "_get_loss_bbox")
+    stages += [(loss.matcher, "forward")] if hasattr(loss, "matcher") else []
     return with_and_without(step, stages, train=True)
 
 

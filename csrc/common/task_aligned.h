@@ -30,17 +30,24 @@ MYLIB_HOST_DEVICE Region<T> empty_region() {
   return {{T(NAN), T(NAN), T(NAN), T(NAN)}, false, 0, 0, 0, 0, 0, 0};
 }
 
+// The side that a true box looks for anchors with.
 template <typename T>
-MYLIB_HOST_DEVICE Region<T> upright_region(const T* box, T min_side) {
-  const T x = (box[0] + box[2]) / 2, half_width = greater(box[2] - box[0], min_side) / 2;
-  const T y = (box[1] + box[3]) / 2, half_height = greater(box[3] - box[1], min_side) / 2;
+MYLIB_HOST_DEVICE T searched_side(T side, T small_side, T min_side) {
+  return side < small_side ? min_side : side;
+}
+
+template <typename T>
+MYLIB_HOST_DEVICE Region<T> upright_region(const T* box, T small_side, T min_side) {
+  const T x = (box[0] + box[2]) / 2, half_width = searched_side(box[2] - box[0], small_side, min_side) / 2;
+  const T y = (box[1] + box[3]) / 2, half_height = searched_side(box[3] - box[1], small_side, min_side) / 2;
   return {{x - half_width, y - half_height, x + half_width, y + half_height}, false, 0, 0, 0, 0, 0, 0};
 }
 
 template <typename T>
-MYLIB_HOST_DEVICE Region<T> rotated_region(const T* box, T min_side) {
+MYLIB_HOST_DEVICE Region<T> rotated_region(const T* box, T small_side, T min_side) {
   constexpr T kRoundingMargin = T(1e-5);  // of `contains`, relative to the sides
-  const T enlarged[] = {box[0], box[1], greater(box[2], min_side), greater(box[3], min_side), box[4]};
+  const T enlarged[] = {box[0], box[1], searched_side(box[2], small_side, min_side),
+                        searched_side(box[3], small_side, min_side), box[4]};
   const Straightened<T> shape(enlarged);
   const T x = box[0], y = box[1], half_width = shape.width / 2, half_height = shape.height / 2;
   // The sum bounds every angle, and stands in where an infinite side would give NaN.
@@ -60,7 +67,7 @@ struct TaskAligned {
   const int64_t* labels;
   const bool* valid;         // null if all are
   int64_t topk, final_topk;  // at most `anchors`
-  T alpha, beta, min_side, eps;
+  T alpha, beta, small_side, min_side, eps;
 
   MYLIB_HOST_DEVICE bool rotated() const { return columns == 5; }
   MYLIB_HOST_DEVICE bool is_valid(int64_t object) const { return !valid || valid[object]; }
@@ -80,7 +87,8 @@ struct TaskAligned {
 
   MYLIB_HOST_DEVICE Region<T> region_of(int64_t object) const {
     if (!is_valid(object)) return empty_region<T>();
-    return rotated() ? rotated_region(true_box(object), min_side) : upright_region(true_box(object), min_side);
+    return rotated() ? rotated_region(true_box(object), small_side, min_side)
+                     : upright_region(true_box(object), small_side, min_side);
   }
 };
 

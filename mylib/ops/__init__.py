@@ -2,6 +2,7 @@
 
 from mylib import _library  # noqa: F401  (the operators must exist before their rules are registered)
 from mylib.ops import _flops  # noqa: F401
+from mylib.ops._anchor_losses import anchor_box_loss, anchor_class_loss, anchor_distribution_loss, anchor_mask_loss
 from mylib.ops._binary_masks import connected_components, mask_iou, mask_nms, masks_to_boxes
 from mylib.ops._box_iou_rotated import box_iou_rotated
 from mylib.ops._box_losses import (
@@ -13,6 +14,7 @@ from mylib.ops._box_losses import (
 from mylib.ops._box_overlaps import box_iou, box_probiou, complete_box_iou, distance_box_iou, generalized_box_iou
 from mylib.ops._deform_conv2d import DeformConv2d, deform_conv2d
 from mylib.ops._detr import detr_losses, detr_matching_cost
+from mylib.ops._dynamic_k_assign import dynamic_k_assign
 from mylib.ops._fast_nms import fast_nms
 from mylib.ops._focal_loss import sigmoid_focal_loss
 from mylib.ops._forwarded import attribute_of_ops
@@ -55,6 +57,10 @@ __all__ = [
     "RoIAlign",
     "RoIAlignRotated",
     "RoIPool",
+    "anchor_box_loss",
+    "anchor_class_loss",
+    "anchor_distribution_loss",
+    "anchor_mask_loss",
     "assemble_masks",
     "assembled_mask_loss",
     "batched_nms",
@@ -71,6 +77,7 @@ __all__ = [
     "detr_matching_cost",
     "distance_box_iou",
     "distance_box_iou_loss",
+    "dynamic_k_assign",
     "encode_rle",
     "fast_nms",
     "fuse_boxes",

@@ -20,7 +20,7 @@ DEFORMABLE = {"deform_conv2d", "_deform_conv2d_backward"}
 ATTENTION = {"ms_deform_attn", "_ms_deform_attn_backward"}
 OPERATORS = {
     "mask_rcnn": R_CNN | {"paste_masks"},
-    "rtmdet": {"nms", "generalized_box_iou"},
+    "rtmdet": {"nms", "generalized_box_iou", "dynamic_k_assign"},
     "dcn": R_CNN | DEFORMABLE,
     "dcnv2": R_CNN | DEFORMABLE,
     "dyhead": DEFORMABLE | {"nms"},
@@ -71,6 +71,12 @@ def test_the_runner_trains_and_its_checkpoint_loads(outcome):
     result = outcome("runner")
     assert len(result["losses"]) == 12 and sum(result["losses"][-2:]) < 0.8 * sum(result["losses"][:2])
     assert result["masks"] == [10, 64, 64]
+
+
+def test_dynamic_k_assigners_are_switched(outcome):
+    result = outcome("dynamic_k")
+    assert result["calls"] == {"SimOTAAssigner": 3, "DynamicSoftLabelAssigner": 3}, result["report"]
+    assert result["differences"] == []
 
 
 def test_overlaps_and_mask_pasting_are_switched(outcome):

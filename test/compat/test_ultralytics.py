@@ -209,7 +209,7 @@ def test_assigners(rotated, topk2):
     batch = as_ultralytics_takes(*training_batch([12, 0, 3], 192, 4, rotated))
     actual, expected = both_ways(lambda: assigner(*batch), "TaskAlignedAssigner")
     assert [part.dtype for part in actual] == [part.dtype for part in expected]
-    assert_matches([part[:, 7:] for part in actual], [part[:, 7:] for part in expected], 1e-4)
+    assert_matches(actual, expected, 1e-4)
 
 
 def test_an_assigner_with_a_step_of_its_own_is_left_alone():
@@ -238,8 +238,8 @@ def test_attention_of_rt_detr():
         (yolo.prediction, yolo.YOLO_SEG, ["non_max_suppression", "process_mask"]),
         (yolo.validation, yolo.YOLO_SEG, ["non_max_suppression", "process_mask", "_process_batch"]),
         (yolo.validation, yolo.YOLO_OBB, ["non_max_suppression", "batch_probiou"]),
-        (yolo.training_step, yolo.YOLO_SEG, ["TaskAlignedAssigner", "bbox_iou", "calculate_segmentation_loss"]),
-        (yolo.training_step, yolo.YOLO_OBB, ["TaskAlignedAssigner", "probiou"]),
+        (yolo.training_step, yolo.YOLO_SEG, ["get_assigned_targets_and_loss", "calculate_segmentation_loss"]),
+        (yolo.training_step, yolo.YOLO_OBB, ["v8OBBLoss.loss"]),
     ],
     ids=["predict-seg", "validate-seg", "validate-obb", "train-seg", "train-obb"],
 )

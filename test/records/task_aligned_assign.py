@@ -32,6 +32,7 @@ def sample(draw: Draw) -> dict:
         "min_side": draw.choice(0.0, 12.0),
         "final_topk": draw.choice(None, None, 1, 3),
         "eps": draw.choice(1e-9, 1e-3),
+        "small_side": draw.choice(None, 7.0),
     }
 
 
@@ -45,7 +46,7 @@ RECORDS = [
         schemas=(
             "mylib::task_aligned_assign(Tensor scores, Tensor boxes, Tensor points, Tensor truth, Tensor labels, "
             "Tensor? valid=None, int topk=13, float alpha=1., float beta=6., float min_side=0., int? final_topk=None, "
-            "float eps=1.0000000000000001e-09) -> (Tensor, Tensor)",
+            "float eps=1.0000000000000001e-09, float? small_side=None, bool ties_as_topk=False) -> (Tensor, Tensor)",
         ),
         sample=sample,
         reference=definition_of("task_aligned_assign"),

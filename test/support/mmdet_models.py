@@ -25,6 +25,7 @@ from mmengine.structures import InstanceData
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mylib
+from support.mmdet_assigners import compare_dynamic_k
 from support.probes import run_probes
 from support.replacements import faults_of, pairs_of
 
@@ -287,6 +288,7 @@ def main(folder):
     outcomes |= {"switch": outcome_of(compare_the_switch), "runner": outcome_of(train_with_the_runner, folder)}
     outcomes |= {path: outcome_of(validate_on_squares, path, folder) for path in VALIDATED_CHANGES}
     outcomes["hungarian"] = outcome_of(compare_the_hungarian_assigner)
+    outcomes["dynamic_k"] = outcome_of(compare_dynamic_k)
     (folder / "outcomes.json").write_text(json.dumps(outcomes))
 
 

@@ -31,11 +31,39 @@ struct Pair {
   T overlap = 0, metric = 0;
 };
 
+// Whether the best `count` anchors could include one or another of the pairs, with equal right.
+template <typename T>
+bool has_tie_at(const std::vector<Pair<T>>& pairs, int64_t count) {
+  std::vector<T> metrics;
+  for (const Pair<T>& pair : pairs) {
+    if (outranks(pair.metric, T(0))) metrics.push_back(pair.metric);
+  }
+  const int64_t above_zero = metrics.size();
+  if (above_zero <= count) return above_zero < count && metrics.size() < pairs.size();
+  std::nth_element(metrics.begin(), metrics.begin() + count, metrics.end(), outranks<T>);
+  return std::count(metrics.begin(), metrics.begin() + count, metrics[count]) > 0;
+}
+
+// torch's choice among equals follows from the whole row, so it is shown the row.
+template <typename T>
+void keep_as_topk(std::vector<Pair<T>>& pairs, int64_t count, int64_t anchors) {
+  const at::Tensor row = empty_output({anchors}, c10::CppTypeToScalarType<T>::value);
+  T* const metrics = row.mutable_data_ptr<T>();
+  std::fill_n(metrics, anchors, T(0));
+  for (const Pair<T>& pair : pairs) metrics[pair.anchor] = pair.metric;
+  const at::Tensor best = std::get<1>(row.topk(count));
+  std::vector<bool> is_best(anchors);
+  for (int64_t i = 0; i < count; ++i) is_best[best.const_data_ptr<int64_t>()[i]] = true;
+  const auto is_dropped = [&](const Pair<T>& pair) { return !is_best[pair.anchor]; };
+  pairs.erase(std::remove_if(pairs.begin(), pairs.end(), is_dropped), pairs.end());
+}
+
 // Leaves those of `pairs`, given by ascending anchor, that are among the best `count` of all anchors. An anchor that is
 // not in the list has a metric of 0.
 template <typename T>
-void keep_best(std::vector<Pair<T>>& pairs, int64_t count, int64_t anchors) {
+void keep_best(std::vector<Pair<T>>& pairs, int64_t count, int64_t anchors, bool ties_as_topk) {
   if (count == anchors) return;
+  if (ties_as_topk && has_tie_at(pairs, count)) return keep_as_topk(pairs, count, anchors);
   const int64_t listed = pairs.size();
   const auto beats_zero = [](const Pair<T>& pair) { return outranks(pair.metric, T(0)); };
   const int64_t vacancies = count - std::count_if(pairs.begin(), pairs.end(), beats_zero);
@@ -59,9 +87,10 @@ class Assigner {
   using Pairs = std::vector<Pair<T>>;
 
  public:
-  Assigner(const TaskAligned<T>& problem, const at::Tensor& scores, int64_t* matches, T* weights)
+  Assigner(const TaskAligned<T>& problem, const TaskAlignedCall& call, int64_t* matches, T* weights)
       : p_(problem),
-        scores_(scores),
+        scores_(call.scores),
+        ties_as_topk_(call.ties_as_topk),
         matches_(matches),
         weights_(weights),
         regions_(p_.images * p_.objects),
@@ -129,7 +158,7 @@ class Assigner {
     }
     const int64_t image = object / p_.objects;
     measure(image, pairs);
-    keep_best(pairs, p_.topk, p_.anchors);
+    keep_best(pairs, p_.topk, p_.anchors, ties_as_topk_);
     for (const Pair<T>& pair : pairs) {
       const int64_t at = image * p_.anchors + pair.anchor;
       if (!claimed_[at].exchange(true)) {
@@ -183,7 +212,7 @@ class Assigner {
       const auto end = std::find_if(next, settled.end(), [&](const auto& pair) { return pair.object != next->object; });
       own.assign(next, end);
       next = end;
-      keep_best(own, p_.final_topk, p_.anchors);
+      keep_best(own, p_.final_topk, p_.anchors, ties_as_topk_);
       Alignment<T> best;
       for (const Pair<T>& pair : own) best = best_of(best, {pair.overlap, pair.metric});
       for (const Pair<T>& pair : own) {
@@ -195,6 +224,7 @@ class Assigner {
 
   const TaskAligned<T>& p_;
   const at::Tensor& scores_;
+  const bool ties_as_topk_;
   int64_t* const matches_;
   T* const weights_;
   const Scratch<Region<T>> regions_;
@@ -207,8 +237,10 @@ std::tuple<at::Tensor, at::Tensor> task_aligned_assign(const at::Tensor& scores,
                                                        const at::Tensor& points, const at::Tensor& truth,
                                                        const at::Tensor& labels, const std::optional<at::Tensor>& valid,
                                                        int64_t topk, double alpha, double beta, double min_side,
-                                                       std::optional<int64_t> final_topk, double eps) {
-  TaskAlignedCall call{scores, boxes, points, truth, labels, valid, topk, alpha, beta, min_side, final_topk, eps};
+                                                       std::optional<int64_t> final_topk, double eps,
+                                                       std::optional<double> small_side, bool ties_as_topk) {
+  TaskAlignedCall call{scores, boxes, points,   truth,      labels, valid,      topk,
+                       alpha,  beta,  min_side, final_topk, eps,    small_side, ties_as_topk};
   const at::ScalarType dtype = call.check();
   const at::IntArrayRef sizes = scores.sizes().slice(0, 2);
   const at::Tensor matches = empty_output(sizes, at::kLong).fill_(kBackground);
@@ -222,7 +254,7 @@ std::tuple<at::Tensor, at::Tensor> task_aligned_assign(const at::Tensor& scores,
                         object % problem.objects, "]");
     }
     if (matches.numel() == 0) return;
-    Assigner<T>(problem, scores, matches.mutable_data_ptr<int64_t>(), weights.mutable_data_ptr<T>()).run();
+    Assigner<T>(problem, call, matches.mutable_data_ptr<int64_t>(), weights.mutable_data_ptr<T>()).run();
   });
   return {matches, weights};
 }

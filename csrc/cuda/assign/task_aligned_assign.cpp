@@ -12,8 +12,10 @@ std::tuple<at::Tensor, at::Tensor> task_aligned_assign(const at::Tensor& scores,
                                                        const at::Tensor& points, const at::Tensor& truth,
                                                        const at::Tensor& labels, const std::optional<at::Tensor>& valid,
                                                        int64_t topk, double alpha, double beta, double min_side,
-                                                       std::optional<int64_t> final_topk, double eps) {
-  TaskAlignedCall call{scores, boxes, points, truth, labels, valid, topk, alpha, beta, min_side, final_topk, eps};
+                                                       std::optional<int64_t> final_topk, double eps,
+                                                       std::optional<double> small_side, bool ties_as_topk) {
+  TaskAlignedCall call{scores, boxes, points,   truth,      labels, valid,      topk,
+                       alpha,  beta,  min_side, final_topk, eps,    small_side, ties_as_topk};
   const at::ScalarType dtype = call.check();
   const DeviceGuard guard(scores);
   const at::IntArrayRef sizes = scores.sizes().slice(0, 2);

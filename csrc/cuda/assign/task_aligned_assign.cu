@@ -3,7 +3,7 @@
 // wherever they are needed, so nothing is stored for a pair.
 #include "cuda/assign/task_aligned_assign.h"
 
-#include "cuda/base/collective.cuh"
+#include "cuda/assign/best_anchors.cuh"
 #include "cuda/base/launch.cuh"
 #include "cuda/base/numeric.cuh"
 
@@ -33,23 +33,11 @@ __device__ Alignment<T> measure(const Assignment<T>& a, int64_t image, int64_t o
   return {overlap, alignment_metric(score_of(a, p.score_offset(image, anchor, object)), overlap, p.alpha, p.beta)};
 }
 
-// The rank of the last of the best `count` anchors. The whole block must call it. Each thread offers the best of its
-// own anchors that has not been taken yet, and looks for another when that one is.
+// The rank of the last of the best `count` anchors. The whole block must call it.
 template <typename T, typename MetricOf>
 __device__ Rank<T> last_of_best(int64_t count, int64_t anchors, MetricOf metric_of) {
-  const Rank<T> before_all{T(NAN), -1}, after_all{T(-INFINITY), anchors};
-  if (count == anchors) return after_all;
-  Rank<T> last = before_all, offer = before_all;
-  for (int64_t taken = 0; taken < count; ++taken) {
-    if (offer.anchor == last.anchor) {
-      offer = after_all;
-      for (int64_t anchor = threadIdx.x; anchor < anchors; anchor += kThreads) {
-        const Rank<T> rank{metric_of(anchor), anchor};
-        if (last.precedes(rank) && rank.precedes(offer)) offer = rank;
-      }
-    }
-    last = block_reduce(offer, [](Rank<T> one, Rank<T> other) { return one.precedes(other) ? one : other; });
-  }
+  Rank<T> last{T(-INFINITY), anchors};
+  if (count < anchors) for_each_best<T>(count, anchors, metric_of, [&](Rank<T> best) { last = best; });
   return last;
 }
 

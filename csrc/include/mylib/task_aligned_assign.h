@@ -16,6 +16,6 @@ MYLIB_API std::tuple<at::Tensor, at::Tensor> task_aligned_assign(
     const at::Tensor& scores, const at::Tensor& boxes, const at::Tensor& points, const at::Tensor& truth,
     const at::Tensor& labels, const std::optional<at::Tensor>& valid = std::nullopt, int64_t topk = 13,
     double alpha = 1.0, double beta = 6.0, double min_side = 0.0, std::optional<int64_t> final_topk = std::nullopt,
-    double eps = 1e-9);
+    double eps = 1e-9, std::optional<double> small_side = std::nullopt, bool ties_as_topk = false);
 
 }  // namespace mylib::ops

@@ -44,7 +44,11 @@ at::ScalarType TaskAlignedCall::check() const {
   for (const auto& [name, count] : {std::pair{"topk", topk}, {"final_topk", final_topk.value_or(1)}}) {
     TORCH_CHECK_VALUE(count >= 1, op, ": ", name, " must be at least 1, got ", count);
   }
-  for (const auto& [name, value] : {std::pair{"alpha", alpha}, {"beta", beta}, {"min_side", min_side}, {"eps", eps}}) {
+  for (const auto& [name, value] : {std::pair{"alpha", alpha},
+                                    {"beta", beta},
+                                    {"min_side", min_side},
+                                    {"eps", eps},
+                                    {"small_side", small_side.value_or(0)}}) {
     TORCH_CHECK_VALUE(value >= 0 && value <= FLT_MAX, op, ": ", name, " must be finite and not negative, got ", value);
   }
   return wide ? at::kDouble : at::kFloat;
@@ -56,9 +60,11 @@ std::tuple<at::Tensor, at::Tensor> task_aligned_assign(const at::Tensor& scores,
                                                        const at::Tensor& points, const at::Tensor& truth,
                                                        const at::Tensor& labels, const std::optional<at::Tensor>& valid,
                                                        int64_t topk, double alpha, double beta, double min_side,
-                                                       std::optional<int64_t> final_topk, double eps) {
+                                                       std::optional<int64_t> final_topk, double eps,
+                                                       std::optional<double> small_side, bool ties_as_topk) {
   static const auto op = find_operator<decltype(task_aligned_assign)>("mylib::task_aligned_assign");
-  return op.call(scores, boxes, points, truth, labels, valid, topk, alpha, beta, min_side, final_topk, eps);
+  return op.call(scores, boxes, points, truth, labels, valid, topk, alpha, beta, min_side, final_topk, eps, small_side,
+                 ties_as_topk);
 }
 
 namespace {
@@ -68,8 +74,10 @@ std::tuple<at::Tensor, at::Tensor> task_aligned_assign_meta(const at::Tensor& sc
                                                             const at::Tensor& labels,
                                                             const std::optional<at::Tensor>& valid, int64_t topk,
                                                             double alpha, double beta, double min_side,
-                                                            std::optional<int64_t> final_topk, double eps) {
-  const TaskAlignedCall call{scores, boxes, points, truth, labels, valid, topk, alpha, beta, min_side, final_topk, eps};
+                                                            std::optional<int64_t> final_topk, double eps,
+                                                            std::optional<double> small_side, bool ties_as_topk) {
+  const TaskAlignedCall call{scores, boxes, points,   truth,      labels, valid,      topk,
+                             alpha,  beta,  min_side, final_topk, eps,    small_side, ties_as_topk};
   const at::ScalarType dtype = call.check();
   const c10::SymIntArrayRef sizes = scores.sym_sizes().slice(0, 2);
   return {scores.new_empty_symint(sizes, at::kLong), scores.new_empty_symint(sizes, dtype)};
@@ -81,7 +89,7 @@ TORCH_LIBRARY_FRAGMENT(mylib, m) {
   m.def(
       "task_aligned_assign(Tensor scores, Tensor boxes, Tensor points, Tensor truth, Tensor labels, "
       "Tensor? valid=None, int topk=13, float alpha=1.0, float beta=6.0, float min_side=0.0, int? final_topk=None, "
-      "float eps=1e-9) -> (Tensor, Tensor)",
+      "float eps=1e-9, float? small_side=None, bool ties_as_topk=False) -> (Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
 }
 

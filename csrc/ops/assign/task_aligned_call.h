@@ -17,6 +17,8 @@ struct TaskAlignedCall {
   double alpha, beta, min_side;
   std::optional<int64_t> final_topk;
   double eps;
+  std::optional<double> small_side;
+  bool ties_as_topk;
 
   // Returns the dtype of the weights, which is also what kernels compute in.
   at::ScalarType check() const;
@@ -39,6 +41,7 @@ struct TaskAlignedCall {
     p.topk = std::min(topk, p.anchors), p.final_topk = std::min(final_topk.value_or(p.anchors), p.anchors);
     p.alpha = static_cast<T>(alpha), p.beta = static_cast<T>(beta);
     p.min_side = static_cast<T>(min_side), p.eps = static_cast<T>(eps);
+    p.small_side = static_cast<T>(std::min(small_side.value_or(min_side), min_side));
     return p;
   }
 };

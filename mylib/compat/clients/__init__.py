@@ -85,7 +85,6 @@ __all__ = [
     "is_named",
     "is_switched",
     "map_tensors",
-    "overrides",
     "patches",
     "replaces",
     "require",
@@ -134,9 +133,3 @@ def is_switched(device: torch.device) -> bool:
 def is_named(definition: object, name: str) -> bool:
     """Whether a class or function is the one defined under that full name."""
     return f"{getattr(definition, '__module__', '')}.{getattr(definition, '__qualname__', '')}" == name
-
-
-def overrides(instance: object, library: str, *methods: str) -> bool:
-    """Whether any of these methods, which a replacement would bypass, comes from outside the library."""
-    found = [getattr(instance, method, None) for method in methods]
-    return any(str(getattr(method, "__module__", "")).partition(".")[0] != library for method in found if method)

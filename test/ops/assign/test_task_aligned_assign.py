@@ -133,3 +133,17 @@ def test_the_pages_targets_under_autocast_and_without_objects(objects, dtype):
         exec(rest[rest.index("# The targets") : rest.index("torch.testing")], names)
     torch.testing.assert_close(names["targets"], torch.stack([torch.zeros_like(weights), weights], 2))
     assert weights.count_nonzero() == 2 * objects
+
+
+@pytest.mark.parametrize("anchors", [40, 900])
+def test_ties_can_fall_as_in_topk(anchors):
+    """Most metrics are 0. torch.topk has one way for short rows and another for long ones."""
+    record, differs = all_records()["task_aligned_assign"], False
+    for seed in range(12):
+        arguments = record.arguments(seed, torch.float64, count=anchors)
+        arguments["scores"] *= torch.rand_like(arguments["scores"]) < 8 / anchors
+        arguments["points"][:13] = arguments["points"].mean(0)
+        found = ops.task_aligned_assign(**arguments, ties_as_topk=True)
+        torch.testing.assert_close(found, record.definition(**arguments, ties_as_topk=True))
+        differs |= not torch.equal(found[0], ops.task_aligned_assign(**arguments)[0])
+    assert differs

@@ -83,7 +83,7 @@ class Tiles {
       const Window window = problem_.windows[mask];
       members_.push_back({number, mask, problem_.coefficients + mask * depth_, window});
       left = std::min(left, window.columns.first / L * L), right = std::max<int64_t>(right, window.columns.end);
-      prefetch_rows(problem_.targets, mask, window.columns.first, window.columns.end);
+      prefetch_rows(problem_.targets, problem_.shared.map_of(mask), window.columns.first, window.columns.end);
     }
     meeting_.resize(members_.size());
     if (left < right) load(left, right);
@@ -146,8 +146,14 @@ class Tiles {
   }
 
   C10_ALWAYS_INLINE Vec<T> targets(int64_t mask, int64_t y, int64_t x) const {
+    const Vec<T> values = read_targets(problem_.shared.map_of(mask), y, x);
+    if (!problem_.shared.overlap) return values;
+    return (values == Vec<T>(static_cast<T>(problem_.shared.instances[mask]))) & Vec<T>(1);
+  }
+
+  C10_ALWAYS_INLINE Vec<T> read_targets(int64_t map, int64_t y, int64_t x) const {
     const StoredMaps& maps = problem_.targets;
-    const int64_t offset = maps.offset(mask, y, x);
+    const int64_t offset = maps.offset(map, y, x);
     if (is_readable_in_place<T>(maps, offset, L)) return Vec<T>::loadu(static_cast<const T*>(maps.data) + offset);
     convert_targets(offset, std::min(L, maps.width - x));
     return Vec<T>::loadu(buffer_.data());

@@ -6,6 +6,7 @@ from mylib.compat.clients.ultralytics import (  # noqa: F401
     _attention,
     _detections,
     _detr_loss,
+    _losses,
     _mask_loss,
     _masks,
     _nms,

@@ -20,7 +20,7 @@ def corners_of(centred: Tensor, dim: int = -1) -> Tensor:
 def in_degrees(rotated: Tensor) -> Tensor:
     """From clockwise radians, and in at least float32."""
     rotated = widened(rotated)
-    return rotated * rotated.new_tensor([1] * (rotated.shape[-1] - 1) + [-180 / math.pi])
+    return torch.cat([rotated[..., :-1], rotated[..., -1:] * (-180 / math.pi)], -1)
 
 
 def centred_boxes(sample: Sample, count: int, side: float = 20.0, rotated: bool = False) -> Tensor:
