@@ -26,6 +26,8 @@ class Case:
     """Plain code for the CPU, for an operator that has no definition."""
     in_torch: Callable[..., Any] | None = None
     """torch's own way, which is worth timing on any device."""
+    read: Callable[[Any], Any] = lambda result: result
+    """Turns mylib's result into what `plain` gives."""
     torchvision_is_right: bool = True
     is_thresholded: bool = False
     """Rounding may flip a few pixels of the result."""
@@ -37,6 +39,8 @@ def _suppression(draw: Inputs) -> Cases:
     return {
         "nms": Case((boxes, scores, threshold), plain=plain.nms),
         "batched_nms": Case((boxes, scores, draw.integers(5, count), threshold), plain=plain.batched_nms),
+        "nms_groups": Case((boxes, scores, threshold), plain=plain.nms_groups),
+        "fuse_boxes": Case((boxes[:300], scores[:300], threshold)),
         "fast_nms": Case((boxes, scores, threshold)),
         "soft_nms": Case((boxes[:300], scores[:300], threshold, 0.5, 0.1)),
         "nms_rotated": Case((turned, scores, threshold)),
@@ -63,15 +67,41 @@ def _boxes(draw: Inputs) -> Cases:
     }
 
 
-def _assigners(draw: Inputs) -> Cases:
+def _anchors(draw: Inputs) -> Cases:
     steps = 640 / draw.size(80, 10) * (torch.arange(draw.size(80, 10)) + 0.5)
     points = torch.cartesian_prod(steps, steps).flip(1)
     reach = draw.uniform(30, 120, 2, len(points), 4)
     predicted = torch.cat([points - reach[..., :2], points + reach[..., 2:]], 2)
     scores, truth, labels = draw.scores(2, len(points), 20), draw.boxes(640, 2, 12), draw.integers(20, 2, 12)
+    strides, logits = torch.full([len(points)], float(2 * steps[0])), draw.features(*scores.shape)
+    matches = draw.integers(12, 2, len(points)).where(draw.uniform(0, len(points), 2, len(points)) < 50, -1)
+    weights, side = draw.uniform(0.1, 1, *matches.shape), draw.size(20, 8)
+    prototypes, coefficients = draw.features(2, 16, side, side), draw.features(2, len(points), 16) / 4
+    masks, instances = draw.masks(24, side), torch.arange(24).view(2, 12)
+    distances = draw.features(2, len(points), 4, 16), points, truth, matches, weights, strides
     return {
+        "dynamic_k_assign": Case((scores, predicted, points, strides, truth, labels)),
+        "anchor_class_loss": Case((logits, labels, matches, weights), gradients=(0,), features=(0,)),
+        "anchor_box_loss": Case((predicted, truth, matches, weights), gradients=(0,)),
+        "anchor_distribution_loss": Case(distances, gradients=(0,), features=(0,)),
+        "anchor_mask_loss": Case(
+            (prototypes, coefficients, truth * (side / 640), matches, masks, instances), (0, 1), (0, 1)
+        ),
         "match_boxes": Case((draw.boxes(640, 20), draw.boxes(640, draw.size(50_000, 200)), 0.6543, 0.321, True)),
         "task_aligned_assign": Case((scores, predicted, points, truth, labels, None, 3)),
+    }
+
+
+def _queries(draw: Inputs) -> Cases:
+    layers, queries = draw.size(6, 2), draw.size(300, 15)
+    logits, boxes = draw.features(layers, 4, queries, draw.size(80, 7)), draw.uniform(0.1, 0.6, layers, 4, queries, 4)
+    truth, labels = draw.uniform(0.1, 0.6, 4, 12, 4), draw.integers(7, 4, 12)
+    matches = draw.scores(layers, 4, queries).argsort(2)[..., :12]
+    costs = draw.uniform(0, 4, 4 * layers, queries, 1) + draw.uniform(0, 1, 4 * layers, queries, 5)  # columns compete
+    return {
+        "linear_assignment": Case((costs,), plain=plain.linear_assignment),
+        "detr_matching_cost": Case((logits, boxes, truth, labels), features=(0,)),
+        "detr_losses": Case((logits, boxes, truth, labels, matches), gradients=(0, 1), features=(0,)),
     }
 
 
@@ -130,6 +160,7 @@ def _masks(draw: Inputs) -> Cases:
         "mask_nms": Case((masks, draw.scores(len(masks)), 0.2345), plain=plain.mask_nms),
         "connected_components": Case((draw.integers(3, 4, full, full) == 0,), plain=plain.connected_components),
         "encode_rle": Case((masks, False), plain=plain.encode_rle),
+        "masks_to_polygons": Case((masks,), plain=lambda masks: masks, read=lambda each: ops.decode_rle(each, size)),
         "decode_rle": Case((ops.encode_rle(masks),), plain=lambda _: masks),
     }
 
@@ -144,5 +175,5 @@ def _reductions(draw: Inputs) -> Cases:
 
 
 def make_cases(small: bool) -> Cases:
-    families = _suppression, _boxes, _assigners, _pooling, _sampling, _masks, _reductions
+    families = _suppression, _boxes, _anchors, _queries, _pooling, _sampling, _masks, _reductions
     return {name: case for family in families for name, case in family(Inputs(small)).items()}

@@ -47,3 +47,19 @@ def encode_rle(masks: Tensor, compressed: bool = False) -> list[dict[str, Any]]:
     """Uncompressed, for masks whose first pixel is clear."""
     runs = (itertools.groupby(mask.T.flatten().tolist()) for mask in masks)
     return [{"size": list(masks.shape[1:]), "counts": [len(list(run)) for _, run in each]} for each in runs]
+
+
+def nms_groups(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
+    kept = nms(boxes, scores, threshold)
+    return kept[(definition_of("box_iou")(boxes, boxes[kept]) > threshold).byte().argmax(1)]
+
+
+def linear_assignment(costs: Tensor) -> Tensor:
+    """For a batch of matrices with few columns: tries every choice among each column's cheapest rows."""
+    columns = torch.arange(costs.shape[2])
+    best = []
+    for matrix in costs:
+        choices = torch.cartesian_prod(*matrix.topk(len(columns), 0, largest=False).indices.T)
+        choices = choices[(choices.sort(1).values.diff(dim=1) > 0).all(1)]
+        best.append(choices[matrix[choices, columns].sum(1).argmin()])
+    return torch.stack(best)

@@ -51,7 +51,7 @@ class Trial:
 
     def fault_on(self, device: torch.device) -> str | None:
         for dtype in _TOLERANCES if self.case.features else [torch.float32]:
-            results = self._prepared(self.function, device, dtype)()
+            results = self._prepared(lambda *each: self.case.read(self.function(*each)), device, dtype)()
             for position, (got, wanted) in enumerate(zip(results, self._expected, strict=True)):
                 if fault := self._difference(got, wanted, _TOLERANCES[dtype]):
                     return f"in {str(dtype).removeprefix('torch.')}, result or gradient {position} {fault}"
