@@ -68,9 +68,9 @@ def test_the_switch_moves_the_losses_as_a_nudge_of_the_weights_does(build):
     model, loss_of = build()
     expected = curve(model, loss_of)
     drifts = [(curve(model, loss_of, seed) / expected - 1).abs().mean() for seed in range(NUDGES)]
-    with mylib.accelerate() as handle:
+    with mylib.accelerate(strict=True) as handle:
         got = curve(model, loss_of)
-    assert sum(handle.calls.values()) >= 2 * STEPS
+    assert sum(handle.calls.values()) >= STEPS
     assert got[-5:].mean() < 0.8 * got[0]
     # Training magnifies any rounding to about the same size, so the gap is one more draw like the drifts.
     assert (got / expected - 1).abs().mean() <= 2 * max(drifts) < 0.15

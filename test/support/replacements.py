@@ -15,6 +15,7 @@ from mylib.compat.clients import Sample
 
 _WAITING = ("_local_scalar_dense", "nonzero", "unique", "_unique", "masked_select", "equal", "bincount", "is_nonzero")
 _SELECTING = ("nms", "batched_nms", "fast_nms", "nms_rotated", "soft_nms", "mask_nms")
+_FROM_THE_LOADER = ("batch",)  # autocast narrows only what a network computes
 _COPYING = (torch.Tensor.tolist, torch.Tensor.cpu)
 
 
@@ -82,7 +83,8 @@ def _with_each_changed(arguments, change):
         for chosen in tensors_in(value)[:3]:
             if change(chosen) is not chosen:
                 yield name, arguments | {name: map_tensors(lambda t, c=chosen: change(t) if t is c else t, value)}
-    yield "all", map_tensors(change, arguments)
+    if tensors_in(arguments):
+        yield "all", map_tensors(change, arguments)
 
 
 def extra_reads(pair):
@@ -159,7 +161,7 @@ def declined_under_autocast(pair):
         for name, arguments in [("no", call), *_with_each_changed(call, _halved)]:
             ours = _run(pair.ours, arguments, lambda: torch.autocast("cpu"))
             theirs = _run(pair.original, arguments, lambda: torch.autocast("cpu"), is_original=True)
-            if isinstance(ours, Exception) and not isinstance(theirs, Exception):
+            if isinstance(ours, Exception) and not isinstance(theirs, Exception) and name not in _FROM_THE_LOADER:
                 yield f"with {name} in bfloat16, {ours!r}"
 
 

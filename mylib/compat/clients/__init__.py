@@ -10,8 +10,8 @@ imported. A client never imports its library at the top of the file. It sets `OL
     @replaces("library.metrics", "overlap", _two_sets)
     def _overlap(original, boxes1, boxes2, scaled=False):
         require(not scaled, "for scaled=True")
-        require_floats(boxes1, boxes2)
-        return ops.box_iou(boxes1, boxes2)
+        dtype = float_dtype(boxes1, boxes2)
+        return ops.box_iou(boxes1, boxes2).to(dtype)
 
 **The target** is a function, or a method of any kind. It gets new code and stays the same object, so every name and
 instance that holds it is reached. Its decorators are replaced with it: if one is `no_grad`, the replacement needs that
@@ -43,7 +43,8 @@ Yield float32 tensors on the CPU. They are moved to the device of the user's cal
 call's dtypes and under its autocast. Tensors inside lists, dicts, dataclasses and a `SimpleNamespace` are converted;
 put those inside any other object on `sample.device`. Arguments that the release lacks are dropped, and a call that the
 replacement declines is passed over. Draw only from `sample`. For `self`, a `SimpleNamespace` or
-`object.__new__(owner)` often does. test/compat/test_probes.py runs every probe.
+`object.__new__(owner)` often does. test/compat/test_probes.py runs every probe, and
+test_every_replacement.py beside it holds the replacement to the original's reads, dtypes and strides on it.
 
 **The comparison,** in probes and under `check=True`, gives both sides the same state of torch's random generator. With
 16-bit tensors or under autocast, mylib's result may agree either with the original as it was called, or with the
@@ -112,7 +113,7 @@ def require(covered: object, otherwise: str) -> None:
 
 
 def require_floats(*tensors: Tensor) -> None:
-    """Elsewhere mylib's dtypes and rounding differ from those of plain torch code."""
+    """It declines 16 bits too. For tensors that autocast may narrow, use `float_dtype`."""
     dtype = tensors[0].dtype
     alike = all(tensor.dtype == dtype for tensor in tensors)
     require(alike and dtype in (torch.float32, torch.float64), "for tensors that are not all float32 or all float64")
