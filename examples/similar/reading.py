@@ -5,9 +5,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from examples.similar.measurements import as_greys
+
 Box = tuple[float, float, float, float]
 
 SMALLEST_SIDE = 8
+GDAL_NODATA_TAG = 42113
 SIMILAR_GREYS = 24  # levels this far apart still look alike
 
 
@@ -27,6 +30,8 @@ def why_unknown(path: Path) -> str:
         start = file.read(12)
     if start[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
         return "it is a HEIC photo, which Pillow cannot decode; export it as JPEG"
+    if start[:2] in (b"II", b"MM") and start[2:4] in (b"*\0", b"\0*", b"+\0", b"\0+"):
+        return "it is a damaged TIFF, or one with bands that Pillow cannot decode; export one band, or 8-bit RGB"
     return "it is not in a known image format, such as PNG or JPEG" if start else "it is empty"
 
 
@@ -48,15 +53,12 @@ def read_photo(path: Path) -> Image.Image:
         # Given a path, Pillow maps a raw TIFF into memory and scrambles one that is stored on its side.
         with path.open("rb") as file, Image.open(file) as stored:
             photo = upright(stored)
+            if photo.mode.startswith(("I", "F")):  # Pillow would clip these deep greys at 255
+                photo = as_greys(photo, float(getattr(stored, "tag_v2", {}).get(GDAL_NODATA_TAG, "nan")))
     except UnidentifiedImageError:
         raise InputError(f"cannot read {path}: {why_unknown(path)}") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if photo.mode.startswith(("I", "F")):  # Pillow would clip these deep greys at 255
-        values = np.nan_to_num(np.array(photo, dtype=np.float32), copy=False, posinf=0, neginf=0)
-        values -= values.min()
-        values *= 255 / (values.max() or 1)
-        photo = Image.fromarray(np.rint(values, out=values).astype(np.uint8))
     return on_a_backdrop(photo)
 
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 from scipy import ndimage
-from skimage import data, filters, measure, segmentation
+from skimage import data, filters, io, measure, segmentation
 
 import mylib
 from examples import find_similar
@@ -151,6 +151,48 @@ def test_reads_photos_as_a_viewer_shows_them(demo, tmp_path, name):
     np.testing.assert_allclose(np.sort(boxes[:, 0] + boxes[:, 2]) / 2, [44, 100, 155, 215, 276, 334], atol=5)
 
 
+def with_gaps(marker, dtype=np.float32, scale=1.0, offset=0.0):
+    """Measurements that lack a corner, a row through the coins, and single pixels."""
+    values = (np.array(TOP_ROW, np.float64) * scale + offset).astype(dtype)
+    values[:10, :14] = values[50] = values[3::17, 5::23] = marker
+    return Image.fromarray(values)
+
+
+WITH_GAPS = {
+    "-9999": with_gaps(-9999).save,
+    "-9999 beside a wide range": with_gaps(-9999, scale=257).save,
+    "-32768 in integers": with_gaps(-32768, np.int32, 4, -100).save,
+    "the least float": with_gaps(np.finfo(np.float32).min, scale=1 / 255).save,
+    "netCDF's": with_gaps(9.96921e36).save,
+    "NaN in kelvins": with_gaps(np.nan, scale=0.02, offset=280).save,
+    "infinity": with_gaps(-np.inf, offset=9e4).save,
+    "declared": lambda path: with_gaps(-0.1, scale=1e-4).save(path, tiffinfo={42113: "-0.1"}),
+    "undeclared 65535": with_gaps(65535, np.uint16, 4).save,
+    "undeclared 0": with_gaps(0, np.uint16, 1, 30_000).save,
+}
+
+
+@pytest.mark.parametrize("name", WITH_GAPS)
+def test_missing_measurements_leave_the_masks_as_they_are(demo, tmp_path, name):
+    masks = []
+    for write in (TOP_ROW.save, WITH_GAPS[name]):
+        write(tmp_path / "scan.tiff")
+        assert len(demo(tmp_path / "scan.tiff", "--no-compare", "--box", *BOX)[1]) == 6
+        masks.append(written_masks(tmp_path).any(0))
+    assert (masks[0] != masks[1]).sum() < 0.04 * masks[0].sum()
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside"), [(5.0, np.nan), (65535, np.arange(200) // 30)], ids=["cut out", "saturated"]
+)
+def test_flat_objects_are_not_taken_for_gaps(demo, tmp_path, inside, outside):
+    y, x = np.mgrid[:60, :200]
+    discs = np.hypot(x % 50 - 25, y - 30) < 15
+    Image.fromarray(np.where(discs, inside, outside).astype(np.float32)).save(tmp_path / "scan.tiff")
+    demo(tmp_path / "scan.tiff", "--no-compare", "--box", 5, 10, 46, 51)
+    assert (written_masks(tmp_path).any(0) != discs).sum() < 0.03 * discs.sum()
+
+
 def test_a_large_photo_gets_boxes_in_its_own_pixels(demo, tmp_path):
     TOP_ROW.resize((3840, 920)).save(tmp_path / "large.jpg")
     _, boxes = demo(tmp_path / "large.jpg", "--no-compare", "--box", *(10 * value for value in find_similar.COIN))
@@ -175,6 +217,8 @@ def test_reads_a_box_however_it_is_typed(words):
         (".", "cannot read .: Is a directory"),
         ("empty.png", "it is empty"),
         ("notes.png", "not in a known image format"),
+        ("void.tiff", "every pixel is marked as missing"),
+        ("bands.tiff", "bands that Pillow cannot decode"),
         ("phone.jpg", "it is a HEIC photo"),
         ("--box 9 9 40 40 blank.png", "the marked box is blank"),
         ("cut.png", "cannot read cut.png: .*truncated"),
@@ -194,6 +238,8 @@ def test_names_the_cause_of_a_failure(demo, tmp_path, monkeypatch, arguments, ca
     monkeypatch.chdir(tmp_path)
     TOP_ROW.save("row.png")
     Image.new("L", (64, 64), 200).save("blank.png")
+    Image.new("F", (64, 64), -9999).save("void.tiff")
+    io.imsave("bands.tiff", np.ones((8, 8, 3), np.float32), check_contrast=False)
     (tmp_path / "empty.png").touch()
     (tmp_path / "phone.jpg").write_bytes(b"\0\0\0\x18ftypheic" + bytes(99))
     (tmp_path / "notes.png").write_text("not a picture")
