@@ -8,7 +8,7 @@ import functools
 
 import torch
 from records import Arguments, Record, assert_matches, map_tensors, tensors_in
-from records._allowances import allows
+from records._allowances import ALLOWANCES
 from records._compare import LARGEST_ORDINARY, largest_finite
 from torch import Tensor
 
@@ -22,11 +22,10 @@ def assert_matches_despite_hostile_values(record: Record, arguments: Arguments, 
     variables, terms = tensors_in(arguments, record.differentiable), tensors_in(arguments, names)
     tolerance = record.tolerance_for(arguments)
     any_hostile = any((is_hostile(tensor) | is_denormal(tensor)).any() for tensor in terms)
-    largest_term = max(map(largest_finite, terms), default=0.0) * allows("huge term", record.name)
     may_overflow = any(largest_finite(tensor) > MAY_OVERFLOW for tensor in variables)
     may_overflow |= any(is_denormal(tensor).any() for tensor in tensors_in(arguments, record.boxes))  # in a ratio
-    may_overflow &= allows("overflow", record.name)
-    has_derivative = all(tensor.isfinite().all() for tensor in variables) or not allows("no derivative", record.name)
+    may_overflow &= "overflow" in ALLOWANCES
+    has_derivative = all(tensor.isfinite().all() for tensor in variables) or "no derivative" not in ALLOWANCES
     first_gradient = max(1, len(actual) - len(variables))
 
     @functools.cache
@@ -43,9 +42,9 @@ def assert_matches_despite_hostile_values(record: Record, arguments: Arguments, 
             other = with_hostile_values_as(value)[position]
             reached |= wanted != other if other.shape == wanted.shape else True
         variable = variables[position - first_gradient] if position >= first_gradient else None
-        if is_among(variable, record.coordinates) and allows("whole point", record.name):
+        if is_among(variable, record.coordinates) and "whole point" in ALLOWANCES:
             reached |= ~variable.isfinite().all(-1, keepdim=True)
-        if is_among(variable, record.boxes) and allows("whole box", record.name):
+        if is_among(variable, record.boxes) and "whole box" in ALLOWANCES:
             reached |= (reached | is_hostile(variable)).any(-1, keepdim=True)
         return reached
 
@@ -65,7 +64,7 @@ def assert_matches_despite_hostile_values(record: Record, arguments: Arguments, 
             assert_matches(got, wanted, tolerance, note)
             continue
         ours, theirs = ~got.isfinite(), ~wanted.to(got.dtype).isfinite()
-        if allows("NaN for infinity", record.name):
+        if "NaN for infinity" in ALLOWANCES:
             got, wanted = got.masked_fill(ours, torch.nan), wanted.masked_fill(theirs, torch.nan)
         if torch.allclose(got.double(), wanted.double(), tolerance + torch.finfo(got.dtype).eps, 0, equal_nan=True):
             continue
@@ -73,8 +72,8 @@ def assert_matches_despite_hostile_values(record: Record, arguments: Arguments, 
         compare(got, wanted, position, ~reached, 0.0, tolerance, f"{note} out of any hostile value's reach,")
         if may_overflow or (position >= first_gradient and not has_derivative):
             reached &= ~(ours | theirs)
-        scale = max(largest_term, largest_finite(wanted)) - largest_finite(wanted[reached])
-        if position >= first_gradient and record.boxes and allows("vanishing gradient", record.name):
+        scale = largest_finite(wanted) - largest_finite(wanted[reached])
+        if position >= first_gradient and record.boxes and "vanishing gradient" in ALLOWANCES:
             scale += 1 / LARGEST_ORDINARY
         compare(got, wanted, position, reached, scale, torch.inf, note)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mylib import ops
 from mylib.ops._definition import defined_operators, definition_of
-from records._allowances import allows
+from records._allowances import ALLOWANCES
 from records._compare import as_tuple, assert_matches, largest_finite
 from records._draw import Draw, Size
 
@@ -198,10 +198,10 @@ class Record:
         """The rounding of the narrowest type that a call with `arguments` computes in."""
         double = all(tensor.dtype == torch.float64 for tensor in tensors_in(arguments) if tensor.is_floating_point())
         documented = self.tolerance(arguments) if callable(self.tolerance) else self.tolerance
-        return max(documented * allows("documented accuracy", self.name), 1e-11 if double else 3e-5)
+        return max(documented * ("documented accuracy" in ALLOWANCES), 1e-11 if double else 3e-5)
 
     def undecided_in(self, arguments: Arguments) -> tuple[Tensor | None, ...]:
-        masks = self.undecided(**for_reference(arguments)) if self.undecided and allows("undecided", self.name) else ()
+        masks = self.undecided(**for_reference(arguments)) if self.undecided and "undecided" in ALLOWANCES else ()
         return tuple(masks) if isinstance(masks, (tuple, list)) else (masks,)
 
     def settled(self, actual, expected, arguments: Arguments) -> tuple[Tensor, ...]:
@@ -215,7 +215,7 @@ class Record:
         return tuple(actual)
 
     def excused_errors(self, arguments: Arguments) -> tuple[Tensor, ...]:
-        """For each element of the results and gradients, what the allowances for rounding add to its tolerance."""
+        """For each element of the results and gradients, the error that cancellation excuses."""
         tolerance, generator = self.tolerance_for(arguments), torch.Generator().manual_seed(0)
 
         def nudged(tensor):  # away from 0, so that an image's index in a row of coordinates stays what it is
@@ -234,9 +234,8 @@ class Record:
             moves = torch.stack(
                 [other.double() - first.double() for other in (first, *others) if other.shape == first.shape]
             )
-            errors.append(moves.abs().nan_to_num(0, 0).amax(0) * allows("cancellation", self.name))
-        errors[0] = errors[0] + tolerance / 100 * allows("one less", self.name)
-        return tuple(error + tolerance / 100 * allows("faint overlap", self.name) for error in errors)
+            errors.append(moves.abs().nan_to_num(0, 0).amax(0) * ("cancellation" in ALLOWANCES))
+        return tuple(errors)
 
     def assert_matches(self, actual, expected, arguments: Arguments, note: str = "") -> None:
         """Compares results, and any gradients that follow them. Allowances are costly, so they come last."""
