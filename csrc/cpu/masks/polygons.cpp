@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <vector>
 
 #include "cpu/base/parallel.h"
@@ -103,11 +104,22 @@ class Painter {
     for (int64_t y = box.top; y < bottom; ++y) sweep_row(mask_ + y * width_ + box.left, inside_.data(), columns);
   }
 
-  static void sweep_row(uint8_t* __restrict row, uint8_t* __restrict inside, int64_t columns) {
-    for (int64_t x = 0; x < columns; ++x) {
-      inside[x] ^= row[x] / kMark;
-      row[x] = (row[x] & kPixel) | inside[x];
-    }
+  static void sweep_row(uint8_t* row, uint8_t* inside, int64_t columns) {
+    using Sixteen = uint8_t __attribute__((vector_size(16)));
+    int64_t x = 0;
+    for (; x + int64_t{sizeof(Sixteen)} <= columns; x += sizeof(Sixteen)) sweep_pixels<Sixteen>(row + x, inside + x);
+    for (; x < columns; ++x) sweep_pixels<uint8_t>(row + x, inside + x);
+  }
+
+  template <typename Bytes>
+  static void sweep_pixels(uint8_t* row, uint8_t* inside) {
+    Bytes pixels, within;
+    std::memcpy(&pixels, row, sizeof(Bytes));
+    std::memcpy(&within, inside, sizeof(Bytes));
+    within ^= pixels / kMark;
+    pixels = (pixels & kPixel) | within;
+    std::memcpy(row, &pixels, sizeof(Bytes));
+    std::memcpy(inside, &within, sizeof(Bytes));
   }
 
   void draw_runs() {

@@ -7,6 +7,9 @@
 
 namespace mylib::checks {
 
+// It keeps every pixel well within the grid that COCO draws on.
+constexpr int64_t kLongestSideForPolygons = int64_t{1} << 24;
+
 // Each edge costs a step for every column of the image that it crosses. The outline of a mask takes at most two for
 // each pixel, so whatever masks one call may decode, it may also decode from their outlines.
 constexpr int64_t kMostCrossedColumns = int64_t{1} << 35;

@@ -18,6 +18,10 @@ void check_decode_polygons(const at::Tensor& points, const at::Tensor& polygons,
   check_spans("polygons", polygons, "points", points);
   check_spans("spans", spans, "points", points);
   check_decoded_size(spans.sym_size(0), size);
+  for (const c10::SymInt& side : size) {
+    TORCH_CHECK_VALUE(side.maybe_as_int().value_or(0) <= kLongestSideForPolygons, op,
+                      ": size must have sides of at most ", kLongestSideForPolygons, " for polygons, got ", size);
+  }
 }
 
 void check_masks_to_polygons(const at::Tensor& masks, double tolerance) {

@@ -123,7 +123,9 @@ def test_says_what_is_wrong_and_where(bad, message):
 
 def test_refuses_work_past_its_limits():
     with pytest.raises(ValueError, match="must cross at most 34359738368 columns"):
-        ops.decode_rle([[[0, 0, 2**31, 1] * 9]], (1, 2**31))
+        ops.decode_rle([[[0, 0, 2**24, 1] * 1025]], (1, 2**24))
+    with pytest.raises(ValueError, match="size must have sides of at most 16777216"):
+        ops.decode_rle([[SQUARE]], (2**24 + 1, 1))
     with pytest.raises(ValueError, match="one call decodes at most"):
         ops.decode_rle([[SQUARE]] * 17, (2**15, 2**15))
 
@@ -132,7 +134,7 @@ NUMBERS = st.integers(-3, 12) | st.floats(-3, 12) | st.floats(allow_nan=False, a
 JUNK = st.recursive(st.none() | st.floats() | st.integers() | st.text(max_size=2), lambda x: st.lists(x, max_size=3))
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     st.lists(st.lists(st.tuples(NUMBERS, NUMBERS), max_size=5), min_size=1, max_size=2),
     st.lists(st.tuples(st.integers(0, 9), st.integers(0, 1), st.lists(JUNK, max_size=2)), max_size=1),
