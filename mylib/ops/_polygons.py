@@ -93,9 +93,11 @@ through_the_cpu("_masks_to_polygons", vmap=None)
 @torch.library.register_fake("mylib::_masks_to_polygons")
 def _masks_to_polygons_fake(masks: Tensor, tolerance: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
     torch.ops.mylib._check_masks_to_polygons(masks, tolerance)
-    if masks.is_meta:  # It never gets data, so it has upper bounds: a pixel has four corners, and a cut adds three.
-        points, polygons = 7 * masks.numel(), masks.numel()
-    else:
-        points, polygons = (torch.library.get_ctx().new_dynamic_size() for _ in range(2))
-    empty = [masks.new_empty(rows, 2, dtype=torch.int64) for rows in (points, polygons, masks.shape[0])]
-    return empty[0], empty[1], empty[2]
+
+    def pairs(most: int) -> Tensor:
+        """A meta tensor never gets data, so it has the upper bound."""
+        rows = most if masks.is_meta else torch.library.get_ctx().new_dynamic_size()
+        return masks.new_empty(rows, 2, dtype=torch.int64)
+
+    # A pixel has four corners, and a cut adds three points.
+    return pairs(7 * masks.numel()), pairs(masks.numel()), masks.new_empty(masks.shape[0], 2, dtype=torch.int64)

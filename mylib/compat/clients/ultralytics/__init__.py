@@ -11,6 +11,7 @@ from mylib.compat.clients.ultralytics import (  # noqa: F401
     _masks,
     _nms,
     _overlaps,
+    _semantic,
 )
 
 OLDEST_RELEASE = "8.3.200"
