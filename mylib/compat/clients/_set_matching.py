@@ -53,10 +53,10 @@ class Objects(NamedTuple):
         return sum(min(size, queries) for size in self.sizes)
 
 
-def require_float32_losses(truth: Tensor, *predictions: Tensor) -> None:
-    """Or float64 ones. Without autocast, the losses of 16-bit predictions have 16 bits."""
-    if not (truth.dtype == torch.float32 and all(map(is_autocast, predictions))):
-        require_floats(truth, *predictions)
+def require_float32_losses(*tensors: Tensor) -> None:
+    """Or float64 ones. Without autocast, the losses of 16-bit tensors have 16 bits."""
+    if not all(map(is_autocast, tensors)):
+        require_floats(*tensors)
 
 
 def require_plain_numbers(*options: object) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mylib import ops
-from mylib.compat.clients import Sample, float_dtype, is_named, require
+from mylib.compat.clients import Sample, float_dtype, is_autocast, is_named, require
 from mylib.compat.clients._set_matching import Objects, require_plain_numbers, sample_boxes
 
 Outputs = Mapping[str, Any]
@@ -52,6 +52,7 @@ def stacked(layers: Sequence[Outputs], key: str) -> Tensor:
     tensors: list[Any] = [layer.get(key) for layer in layers]
     alike = all(isinstance(tensor, Tensor) and tensor.shape == tensors[0].shape for tensor in tensors)
     require(alike and tensors[0].dim() == 3, f"for layers whose {key} differ in shape")
+    require(is_autocast(tensors[0]) or len({each.dtype for each in tensors}) == 1, "for layers of several dtypes")
     return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
 
 

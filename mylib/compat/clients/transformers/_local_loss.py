@@ -37,7 +37,7 @@ class LocalLosses:
         def of_matched(tensor: Tensor) -> Tensor:
             return tensor.gather(2, matches.clamp(min=0)[..., None].expand(-1, -1, -1, tensor.shape[3]))
 
-        truth, logits = objects.boxes, widened(corners)
+        truth, logits = widened(objects.boxes), widened(corners)
         iou = ops.box_iou(of_matched(widened(boxes.detach())), truth.expand(*matches.shape, 4), "cxcywh", paired=True)
         entropies = _edge_entropies(criterion, of_matched(logits), of_matched(widened(references)), truth)
         fine = (entropies * iou).where(matches >= 0, 0).sum((1, 2)) * (criterion.weight_dict["loss_fgl"] / divisor)

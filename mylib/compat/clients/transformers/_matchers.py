@@ -101,6 +101,7 @@ def _match_by_phrase(original: Original, self: Any, outputs: Outputs, targets: T
 
 def _mask_costs(module: Any, mine: Tensor, theirs: Tensor, points: Tensor, **sampling: str) -> tuple[Tensor, Tensor]:
     """The cross-entropy and dice costs of one image. Its masks are sampled as channels, since they share the points."""
+    require(mine.dim() == theirs.dim() == 3, "for masks that are not [N, H, W]")
     if not len(theirs):
         return mine.new_zeros(len(mine), 0), mine.new_zeros(len(mine), 0)
     theirs = module.sample_point(theirs.to(mine)[None], points, align_corners=False, **sampling)[0]

@@ -53,7 +53,7 @@ def _losses(
 ) -> dict[str, Tensor]:
     truth, labels, gains = batch["bboxes"], batch["cls"], [self.loss_gain.get(name) for name in _TERMS]
     require(not rest, f"for {', '.join(rest)}")
-    require(truth.dtype == torch.float32, "for true boxes that are not float32")
+    require(truth.dtype != torch.float64, "for float64, which the original sums in float32")
     require_float32_losses(truth, pred_bboxes, pred_scores)
     require(pred_scores.dim() == 4 and pred_scores.numel() and pred_scores.shape[3] == self.nc, "for other scores")
     require_plain_numbers(*gains)
