@@ -1,4 +1,4 @@
-"""Makes a CPU-only build answer a CUDA tensor with the way to rebuild."""
+"""In a CPU-only build, an operator that cannot run on a CUDA tensor raises an error that says how to rebuild."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Every private or experimental name of torch that the package uses. No other module spells one.
+"""Every private or experimental name of torch that the package uses. No other module uses one directly.
 
-A name in `_PLACES` is looked up when it is first imported from here. If this torch has lost it, a stand-in takes its
-place and raises when it is used, so only the feature that needs the name is lost.
+A name in `_PLACES` is looked up when it is first imported from here. If this torch lacks it, the import gives a
+placeholder that raises when it is used, so only the feature that needs the name is lost.
 """
 
 import functools
@@ -87,7 +87,7 @@ RNN_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
 
 
 class _Lost:
-    """The base of the stand-ins. One can be derived from and tested for, but not called."""
+    """The base of the placeholders. One can be derived from and tested for, but not called."""
 
     place = ""
 

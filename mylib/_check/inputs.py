@@ -1,4 +1,4 @@
-"""Seeded inputs that keep away from the places where rounding changes a result by a step."""
+"""Seeded inputs. They avoid values at which rounding could flip a result, such as two equal scores."""
 
 import torch
 from torch import Tensor

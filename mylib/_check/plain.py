@@ -1,4 +1,4 @@
-"""Slow, plain statements of operators that have no definition, so that their CPU kernels are judged by other code."""
+"""Slow, plain versions of the operators that have no definition, to check their CPU kernels against."""
 
 import itertools
 from typing import Any

@@ -1,4 +1,4 @@
-"""Runs one operator's case on a device: compares it with an oracle, and times it beside a rival."""
+"""Runs one operator on one device, compares the result with a reference, and times it beside other code."""
 
 from __future__ import annotations
 

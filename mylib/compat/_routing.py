@@ -1,4 +1,7 @@
-"""Decides which side runs a call, and keeps the logs. torch.compile traces `Route.__call__` and `Route.leave`."""
+"""Decides whether a call runs mylib's replacement or the library's original, and logs the decision.
+
+torch.compile traces `Route.__call__` and `Route.leave`.
+"""
 
 import time
 import weakref

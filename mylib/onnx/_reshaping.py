@@ -1,4 +1,4 @@
-"""Reshapes that hold for empty tensors too.
+"""Reshapes whose ONNX nodes are right for empty tensors too.
 
 The tracing exporter writes a Reshape in which a size of 0 stands for the input's size in that place, and flattens with
 a -1, which cannot be solved for beside a 0.

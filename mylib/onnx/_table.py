@@ -1,4 +1,4 @@
-"""How each operator gets into ONNX: as nodes of its own, as the torch code that says the same, or not at all."""
+"""How each operator gets into ONNX: as hand-written nodes, as equivalent plain torch code, or not at all."""
 
 from collections.abc import Callable
 from typing import Any

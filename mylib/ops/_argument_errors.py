@@ -1,4 +1,4 @@
-"""The arguments that every function of `mylib.ops` refuses alike: an array for a tensor, and a learned option."""
+"""Errors that all of `mylib.ops` shares: for an array in place of a tensor, and an option that requires a gradient."""
 
 from collections.abc import Mapping
 from inspect import Parameter

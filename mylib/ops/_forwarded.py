@@ -1,4 +1,4 @@
-"""The names of torchvision.ops that have no kernel to gain. They are torchvision's own, imported on first use."""
+"""The names of torchvision.ops that need no kernel. They are torchvision's own, imported on first use."""
 
 from importlib import import_module
 from importlib.util import find_spec

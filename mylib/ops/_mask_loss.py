@@ -1,4 +1,4 @@
-"""assembled_mask_loss."""
+"""The loss of masks that are mixed from prototypes, as in YOLO and YOLACT."""
 
 from __future__ import annotations
 

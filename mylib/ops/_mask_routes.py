@@ -1,4 +1,4 @@
-"""Masks from small maps: resized, assembled, measured and labelled along one route.
+"""Turns a model's small maps into full-size masks, stability scores or labels. All resize a map along a route.
 
 A route takes a map to `size=(H, W)`. With `via=(h, w)` it is first resized to that; `crop=(top, left, height, width)`
 then cuts a part out; then it is resized to `size`. Each resize is `F.interpolate(mode="bilinear")`.

@@ -1,4 +1,4 @@
-"""new_empty_tensor."""
+"""An empty tensor that stays in the autograd graph."""
 
 from __future__ import annotations
 

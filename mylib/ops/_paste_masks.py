@@ -1,4 +1,4 @@
-"""paste_masks."""
+"""Stretches a mask head's small masks over their boxes in the image."""
 
 from __future__ import annotations
 

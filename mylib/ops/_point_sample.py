@@ -1,4 +1,4 @@
-"""point_sample."""
+"""Bilinear samples of maps at given points."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Both stages of the command for a GPU, on the emulator."""
+"""Runs `test/gpu_run check` and `test/gpu_run sanitize`, which are meant for a GPU, on the emulator."""
 
 import json
 import os

@@ -9,7 +9,8 @@
 namespace mylib::cpu {
 namespace {
 
-// Costs, in about nanoseconds. Those of taps are beyond what the direct way pays too.
+// Rough costs in nanoseconds. The first row is for reading a box's values one by one. The second is what the vector
+// kernels pay on top, to list the box's pixels and weights (its taps).
 constexpr double kCostOfSample = 4, kCostOfPixel = 1.2, kCostOfValue = 3;
 constexpr double kCostOfTaps = 120, kCostOfTapList = 10, kCostOfLine = 25, kCostOfSensitiveBin = 25;
 constexpr int64_t kChannelsPerLine = 8;

@@ -1,4 +1,4 @@
-"""`check=True`: compares the two sides of the user's own calls, and records what it finds."""
+"""`check=True`: compares the replacement with the original on the user's own calls, and records what it finds."""
 
 import functools
 import warnings

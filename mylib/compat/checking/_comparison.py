@@ -1,6 +1,6 @@
-"""Runs both sides of a call again, and compares results, gradients and what they wrote into their arguments.
+"""Runs a replacement and its original, and compares results, gradients and what they wrote into their arguments.
 
-In 16 bits the original is no yardstick by itself: it may refuse them, or round at every step where mylib computes in
+In 16 bits the original is a poor reference: it may refuse such input, or round at every step where mylib computes in
 float32. So mylib's values may agree with the original as it was called, or with the original in float32. Their dtypes
 are always those of the original as it was called.
 """

@@ -1,4 +1,4 @@
-"""Tells a call that a replacement declines from one on which it fails."""
+"""Decides whether an exception from a replacement means that it declines the call, or that mylib has a fault."""
 
 import re
 from types import ModuleType

@@ -1,4 +1,4 @@
-"""The devices, dtypes and autocast of a call, which a probe takes on."""
+"""Reads the devices, dtypes and autocast state of the user's call, and converts a probe's arguments to match."""
 
 import contextlib
 import copy

@@ -1,4 +1,7 @@
-"""On a GPU, each read of a value waits for all the work before it. So does a result whose size depends on values."""
+"""Lets a replacement read from the device once, where plain code would read many times.
+
+On a GPU, each read of a value waits for all the work before it. So does a result whose size depends on values.
+"""
 
 from collections.abc import Sequence
 

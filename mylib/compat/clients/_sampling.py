@@ -1,4 +1,4 @@
-"""What libraries write with `grid_sample`, in the dtype that it has there."""
+"""Replaces the sampling that libraries write with `grid_sample`, and returns the dtype that `grid_sample` would."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Plain torch code stores its result in an order that follows its input's strides. mylib's results are contiguous."""
+"""Gives a replacement's result the original's strides.
+
+Plain torch code stores its result in an order that follows its input's strides. mylib's results are contiguous.
+"""
 
 from collections.abc import Callable
 

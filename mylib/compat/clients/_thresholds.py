@@ -1,4 +1,4 @@
-"""torch rounds a threshold to the dtype of what it is compared with. These do the same without reading a tensor."""
+"""Rounds a threshold as torch does when it compares a tensor with it, but without reading from the device."""
 
 import numpy
 import torch

@@ -1,4 +1,4 @@
-"""`only` and `skip`, which name libraries, modules, classes and functions."""
+"""Matches `accelerate`'s arguments `only` and `skip` against the names of libraries, modules, classes and functions."""
 
 import difflib
 import fnmatch

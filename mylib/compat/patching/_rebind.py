@@ -1,4 +1,4 @@
-"""Gives a name of a module another value, for what goes with a provided extension and need not be a Python function."""
+"""Sets an attribute of a library's module, reversibly. Provided extensions use it, and the value can be any object."""
 
 from collections.abc import Callable
 from types import FunctionType, ModuleType

@@ -1,4 +1,4 @@
-"""Tells whether a file, or one definition in it, is that of a covered release.
+"""Tells whether a file, or one definition in it, is unchanged from a release that mylib supports.
 
 An installer's record vouches for a whole file. A clone has none, and the record of a package that was built from a
 folder or a URL lists whatever was there. So for those, and for a file that was edited, each definition is looked up in

@@ -2,7 +2,7 @@
 
 That code has two parts. One is the same for every call: the function, and the globals and modules that it names. The
 other comes with the arguments: the methods of `self`, and the objects and functions that are passed in or held.
-Each part has a `Walk`, which is made again when a place that it has read holds something else.
+A `Walk` checks each part, and is repeated when a name that it looked up has been given another value.
 """
 
 import functools

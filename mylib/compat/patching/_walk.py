@@ -1,6 +1,6 @@
-"""Follows a function through all that it names, and holds each object in memory against the file that defines it.
+"""Finds all the code that a function can reach, and checks that each object in memory is what its file defines.
 
-A walk takes milliseconds. It notes every place that it has read, so that a later call need only look at those again.
+Such a walk takes milliseconds. It notes every name that it looked up, so a later call only checks those for changes.
 """
 
 import ast

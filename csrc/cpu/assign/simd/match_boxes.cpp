@@ -1,6 +1,6 @@
-// Anchors come in the order of their places, so a block of adjacent ones covers little of the image. The block goes
-// into the lanes, and meets only the true boxes that touch its envelope: every other IoU is 0. Boxes whose area is not
-// finite can give NaN anywhere, so they meet everything, one pair at a time.
+// Anchors that are adjacent in the tensor are usually close in the image. So a block of them is loaded into the lanes
+// of a vector, and compared only with the true boxes that touch the box around the block: every other IoU is 0. A box
+// whose area is not finite can give NaN with any other, so it is compared with all of them, one pair at a time.
 #include "cpu/assign/simd/match_boxes.h"
 
 #include <c10/util/bit_cast.h>

@@ -1,10 +1,12 @@
 // The best class of each pixel of a resized map.
 //
-// A band is cut into strips, so narrow that a few widened rows of every class fit the second-level cache. Result rows
-// that blend the same rows of the map form a group. Every value in a group lies between the least and the greatest of
-// its taps, so in each block of columns a class can win only if its greatest tap reaches the best of all the least
-// ones. Only those classes are blended and compared. Infinities are tamed as rows are read. A NaN breaks that
-// reasoning, so a block with one tries all classes.
+// A task's band of rows is cut into strips, so narrow that a few resized rows of every class fit the second-level
+// cache. Result rows that blend the same rows of the map form a group.
+//
+// Most classes are ruled out without blending. A blended value lies between the least and the greatest of the values
+// that it blends, which bounds each class in a block of the group's columns. A class whose upper bound is under
+// another's lower bound cannot win there. Infinities become huge finite numbers as rows are read. A NaN has no bounds,
+// so a block with one tries all classes.
 #include <limits>
 
 #include "cpu/masks/simd/route.h"

@@ -1,4 +1,4 @@
-"""The chosen queries' masks at the image's size."""
+"""rfdetr's post-processing, which resizes the masks of the best queries to the image's size."""
 
 from collections.abc import Iterator
 from typing import Any

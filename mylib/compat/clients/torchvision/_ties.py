@@ -1,4 +1,7 @@
-"""torchvision leaves the order of equal scores to `sort` and `topk`, which promise none. In 16 bits many are equal."""
+"""Makes torchvision order equal scores by their index, as mylib does.
+
+torchvision leaves their order to `sort` and `topk`, which promise none. In 16 bits many scores are equal.
+"""
 
 from collections.abc import Callable
 from typing import Any

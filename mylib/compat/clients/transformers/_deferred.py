@@ -1,8 +1,9 @@
-"""Runs a library's own code, but puts off each bilinear resize until it is known what becomes of the result.
+"""Runs a library's own code, but delays each bilinear resize until it is known how the result is used.
 
 Dozens of image processors resize maps and then crop, resize again, threshold or take an argmax, each in its own words.
-Here `interpolate` returns a placeholder without data. Those steps only extend its route, and the last one calls the
-operator that needs no full-size floats. Any other use computes the values, so the result never depends on guessing.
+Here `interpolate` returns a placeholder without data. A crop or another resize is only noted in the placeholder. A
+threshold or an argmax then calls `resize_masks` or `resize_argmax`, which store no full-size floats. Any other use
+computes the values, so the result never depends on guessing.
 """
 
 import contextvars

@@ -1,4 +1,4 @@
-"""The Hungarian matchers. Each image's queries meet only its own objects, and only the matches leave the device."""
+"""The Hungarian matchers. Costs are computed only within each image, and only the matches leave the device."""
 
 import sys
 from collections.abc import Iterator, Sequence

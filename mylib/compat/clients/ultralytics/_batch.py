@@ -1,4 +1,4 @@
-"""A training batch as the losses take it, made without a copy from the host."""
+"""Converts ultralytics' training batch to the tensors that mylib's losses take, without a copy from the host."""
 
 from collections.abc import Sequence
 from itertools import pairwise
