@@ -13,7 +13,7 @@ from buildtools.download import UnavailableError
 # Code for one minor version also runs on the later ones of its major version.
 USUAL = "7.5;8.0;9.0;10.0;12.0+PTX"
 _WITHOUT_A_GPU = "7.5;8.0;9.0+PTX"
-_OLDEST = 60  # the kernels add doubles atomically
+_OLDEST = 70  # nvcc refuses __grid_constant__ parameters for older ones
 _JETSON = {53, 62, 72, 87, 101, 110}  # their code runs on no other GPU
 _NAMED = {
     "Kepler+Tesla": "3.7",

@@ -111,10 +111,10 @@ def test_says_why_cuda_is_left_out(machine, monkeypatch, capsys, torch_install, 
         ("11.0", ["compute_100"]),
         ("8.8", ["sm_86"]),
         ("5.0;5.2;8.0", ["sm_80"]),
-        ("Maxwell;Pascal", ["sm_60", "compute_61", "sm_61"]),
+        ("Maxwell;Pascal;Volta", ["compute_70", "sm_70"]),
     ],
 )
-def test_cuda_12_gets_no_jetson_code_for_another_gpu_and_none_for_maxwell(listing, expected):
+def test_cuda_12_gets_no_jetson_code_for_another_gpu_and_none_before_volta(listing, expected):
     known = {50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120}
     assert codes(architectures.architecture_flags(listing, known)) == expected
 
