@@ -90,14 +90,16 @@ class Edge {
     const auto rounded = [](double given, int64_t on_grid) {
       return std::abs(on_grid) < kEndOfGrid ? double(on_grid) / kFine : given;
     };
+    constexpr double kRoom = 0x1p64;  // keeps a scaled pixel from being denormal, which torch can be told to take for 0
     double x0 = rounded(from_.x, x0_), x1 = rounded(to_.x, x1_);
-    const double y0 = rounded(from_.y, y0_) / 2, y1 = rounded(to_.y, y1_) / 2;
-    const double lift = std::min(std::abs(y1 - y0) / std::abs(x1 / 2 - x0 / 2), 1.0) / (2 * kFine);  // half a step
-    const double scale = std::ldexp(0.25, -std::ilogb(std::max(std::abs(x0), std::abs(x1))));
+    const double y0 = rounded(from_.y, y0_) / (2 * kRoom), y1 = rounded(to_.y, y1_) / (2 * kRoom);
+    const double lift =
+        std::min(std::abs(y1 - y0) * kRoom / std::abs(x1 / 2 - x0 / 2), 1.0) / (2 * kFine);  // half a step
+    const double scale = std::ldexp(kRoom / 4, -std::ilogb(std::max(std::abs(x0), std::abs(x1))));
     x0 *= scale, x1 *= scale;
     const double product = y1 * x0, determinant = std::fma(y0, x1, -product) - std::fma(y1, x0, -product);
     for (int64_t column = left_; column < right_; ++column) {
-      const double y = std::fma((column + 0.5) * scale, y1 - y0, determinant) / (x1 - x0) * 2;
+      const double y = std::fma((column + 0.5) * scale, y1 - y0, determinant) / (x1 - x0) * (2 * kRoom);
       visit(column, static_cast<int64_t>(std::clamp(y - lift + 0.5, 0.0, double(height_))));
     }
   }

@@ -82,6 +82,17 @@ def test_a_vertex_may_lie_anywhere(far):
     assert_identical(ops.decode_rle([[p] for p, _ in shapes], (6, 7)), torch.stack([mask for _, mask in shapes]))
 
 
+def test_the_farthest_vertices_survive_the_flushing_of_denormals():
+    far = 1.7e308
+    y, x = torch.meshgrid(torch.arange(7), torch.arange(9), indexing="ij")
+    torch.set_flush_denormal(True)
+    try:
+        masks = ops.decode_rle([[[-far, -far, far, far, -far, far]], [[2, 1, far, far, 2, far]]], (7, 9))
+    finally:
+        torch.set_flush_denormal(False)
+    assert_identical(masks, torch.stack([y >= x, (x >= 2) & (y >= x - 1)]))
+
+
 def test_a_polygon_of_under_three_points_is_empty():
     masks = ops.decode_rle([[], [[]], [[1, 1]], [[0, 0, 4, 4]], [[0, 0, 4, 4], [], SQUARE]], (4, 4))
     assert masks.sum((1, 2)).tolist() == [0, 0, 0, 0, 4]
