@@ -74,6 +74,15 @@ struct Stored {
   }
 };
 
+// For the launch bounds of a kernel whose loads in flight barely leave room for three blocks of 256 threads on a
+// multiprocessor. In float64, and from sm_100 on, three would spill registers.
+template <typename T>
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+constexpr int kTightBlocks = 2;
+#else
+constexpr int kTightBlocks = sizeof(T) == 8 ? 2 : 3;
+#endif
+
 template <typename T>
 __device__ T* plus_bytes(T* pointer, int64_t bytes) {
   return reinterpret_cast<T*>(reinterpret_cast<std::conditional_t<std::is_const_v<T>, const char, char>*>(pointer) +

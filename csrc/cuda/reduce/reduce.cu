@@ -1,8 +1,7 @@
 // A thread keeps a total for each element of its pack, whichever axis that lies along, so inner and outer reductions
 // differ only in which threads then combine their totals. Totals are integers: any order gives the same bits.
 //
-// A thread issues four loads before it uses the first. That keeps enough bytes in flight to read at the speed of
-// memory.
+// A thread issues four loads before it uses the first, so that it waits for memory once for them all.
 #include <cstring>
 
 #include "cuda/base/collective.cuh"

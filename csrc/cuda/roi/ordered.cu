@@ -1,8 +1,8 @@
 // The deterministic backward of the operators that otherwise use atomics.
 //
-// A block is one warp, which owns a patch of the gradient: 8 × 8 pixels, and a channel for
-// each lane. It goes through the RoIs, bins and samples that touch the patch in their order, summing in shared memory,
-// and writes the patch once. So it needs no atomics, and no buffer beyond the regions.
+// A block is one warp, which owns a patch of the gradient: 8 × 8 pixels, and a channel for each lane. It goes through
+// the RoIs, bins and samples that touch the patch in their order, summing in shared memory, and writes the patch once.
+// So it needs no atomics, and no buffer beyond the regions.
 #include "cuda/base/collective.cuh"
 #include "cuda/roi/region.cuh"
 

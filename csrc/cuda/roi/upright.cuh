@@ -60,11 +60,11 @@ struct BinLine {
   int32_t extent;  // of the map
   bool exists;
 
-  __device__ BinLine(const Region<G>& region, const Map& map, const Piece& piece, bool is_column, int place)
-      : axis(is_column ? region.samples.columns : region.samples.rows),
-        bin((is_column ? piece.bins.left : piece.bins.top) + place),
-        extent(is_column ? map.width : map.height),
-        exists(bin < (is_column ? piece.bins.right : piece.bins.bottom)) {}
+  __device__ static BinLine of(const Region<G>& region, const Map& map, const Piece& piece, bool is_column, int place) {
+    const int bin = (is_column ? piece.bins.left : piece.bins.top) + place;
+    return {is_column ? region.samples.columns : region.samples.rows, bin, is_column ? map.width : map.height,
+            bin < (is_column ? piece.bins.right : piece.bins.bottom)};
+  }
 
   // Holds the samples that read the pixels from `begin` up to `end`. Its size does not grow with the box.
   __device__ roi::Span samples_reading(int32_t begin, int32_t end) const {

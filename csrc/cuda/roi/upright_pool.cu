@@ -27,9 +27,11 @@ template <typename G>
 struct TapLists {
   Tap<G> taps[kPieceSide][2 * kRoundSamples + kQuad];  // the spare ones move the next list to other banks
   int counts[kPieceSide];
+  BinLine<G> lines[kPieceSide];  // here, to free registers while the lists are used
 
   // Lists one round's samples, with weights of 0 up to a whole quad. Returns whether samples are left.
-  __device__ bool fill(int place, const BinLine<G>& line, int round, int64_t pixel_bytes) {
+  __device__ bool fill(int place, int round, int64_t pixel_bytes) {
+    const BinLine<G> line = lines[place];
     const roi::Span all = line.samples_reading(0, line.extent);
     const int64_t first = all.begin + int64_t{round} * kRoundSamples, end = min(first + kRoundSamples, all.end);
     Tap<G>* list = taps[place];
@@ -151,7 +153,7 @@ struct AlongColumns {
 };
 
 template <typename T, typename Way>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
+__global__ void __launch_bounds__(kThreads, kTightBlocks<T>)
     pool_kernel(const __grid_constant__ Pooling pooling, Pieces pieces, int64_t tasks, T* output) {
   using G = Acc<T>;
   static_assert(kPieceSlots <= kTileBins);
@@ -164,37 +166,39 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
     const Region<G>& region = region_of<G>(pooling, piece.roi);
     const int channels = int(min(pooling.channels - first_channel, int64_t{kChannels}));
 
-    const int32_t map_index = region.map;
-    for (int row_round = 0, column_round = 0; map_index >= 0;) {
-      const Map& map = pooling.maps[map_index];
-      const bool is_column = threadIdx.x >= kPieceSide;
-      bool has_more = false;
-      if (threadIdx.x < 2 * kPieceSide) {
-        const int place = threadIdx.x % kPieceSide;
-        has_more =
-            lists[is_column].fill(place, {region, map, piece, is_column, place}, is_column ? column_round : row_round,
-                                  (is_column ? map.column_stride : map.row_stride) * int64_t{sizeof(T)});
+    const int slot = threadIdx.x % kPieceSlots, bin_rows = piece.bins.bottom - piece.bins.top;
+    T* first = piece.has(slot) ? output + piece.in_pooled(pooling, first_channel, slot) : nullptr;
+
+    const auto write = [&](auto value_of) {
+      for (int channel = threadIdx.x / kPieceSlots; first && channel < channels; channel += kThreads / kPieceSlots) {
+        first[channel * pooling.bins()] = narrow<T>(value_of(channel));
       }
-      const T* origin =
-          static_cast<const T*>(map.data) + region.image * map.image_stride + first_channel * map.channel_stride;
+    };
+    if (region.map < 0) {
+      write([&](int) { return pooled_without_map<G>(region.map); });
+      continue;
+    }
+
+    const Map& map = pooling.maps[region.map];
+    const T* origin =
+        static_cast<const T*>(map.data) + region.image * map.image_stride + first_channel * map.channel_stride;
+    const bool lists_taps = threadIdx.x < 2 * kPieceSide, is_column = threadIdx.x >= kPieceSide;
+    const int place = threadIdx.x % kPieceSide;
+    if (lists_taps) lists[is_column].lines[place] = BinLine<G>::of(region, map, piece, is_column, place);
+    for (int row_round = 0, column_round = 0;;) {
+      const int64_t pixel_bytes = (is_column ? map.column_stride : map.row_stride) * int64_t{sizeof(T)};
+      const bool has_more =
+          lists_taps && lists[is_column].fill(place, is_column ? column_round : row_round, pixel_bytes);
       const bool more_columns = __syncthreads_or(has_more && is_column), is_first = row_round + column_round == 0;
-      Way::sum(Round<T>{lists[0], lists[1], origin, map.channel_stride, channels, piece.bins.bottom - piece.bins.top},
-               [&](int channel, int slot, G sum) {
-                 tile.at(channel, slot) = is_first ? sum : tile.at(channel, slot) + sum;
-               });
+      Way::sum(
+          Round<T>{lists[0], lists[1], origin, map.channel_stride, channels, bin_rows},
+          [&](int channel, int bin, G sum) { tile.at(channel, bin) = is_first ? sum : tile.at(channel, bin) + sum; });
       const bool more_rows = __syncthreads_or(has_more && !is_column);
       if (!more_columns && !more_rows) break;
       row_round += !more_columns;
       column_round = more_columns ? column_round + 1 : 0;
     }
-
-    const int slot = threadIdx.x % kPieceSlots;
-    if (!piece.has(slot)) continue;
-    T* first = output + piece.in_pooled(pooling, first_channel, slot);
-    for (int channel = threadIdx.x / kPieceSlots; channel < channels; channel += kThreads / kPieceSlots) {
-      first[channel * pooling.bins()] =
-          narrow<T>(map_index >= 0 ? tile.at(channel, slot) : pooled_without_map<G>(map_index));
-    }
+    write([&](int channel) { return tile.at(channel, slot); });
   }
 }
 

@@ -157,8 +157,8 @@ struct Batch {
   __device__ void weigh(const Pooling& pooling, const Tile& tile, const Piece* pieces, int count, bool is_column) {
     unsigned pixels = 0;
     if (const int number = lane_index() / kPieceSide; number < count) {
-      const BinLine<G> line(region_of<G>(pooling, pieces[number].roi), pooling.maps[tile.map], pieces[number],
-                            is_column, lane_index() % kPieceSide);
+      const auto line = BinLine<G>::of(region_of<G>(pooling, pieces[number].roi), pooling.maps[tile.map],
+                                       pieces[number], is_column, lane_index() % kPieceSide);
       const int32_t begin = is_column ? tile.left : tile.top;
       G* own = weights[is_column][lane_index()];
       line.for_each_tap(line.samples_reading(begin, begin + kSide), [&](int32_t pixel, G weight) {

@@ -91,7 +91,7 @@ __device__ void write_tile(const AttentionSizes& sizes, const Tile& tile, const 
 
 // The host may not know the shapes, and so the number of tiles. Those of one head are dealt out to `shares` tasks.
 template <typename T, int N>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
+__global__ void __launch_bounds__(kThreads, kTightBlocks<T>)
     tiles_kernel(const __grid_constant__ AttentionProblem problem, Divisor points, int shares, int team_bits,
                  HeadRows grad, HeadRows grad_value) {
   __shared__ int starts[kThreads * kCountsEach];
