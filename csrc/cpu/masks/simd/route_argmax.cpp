@@ -5,8 +5,8 @@
 //
 // Most classes are ruled out without blending. A blended value lies between the least and the greatest of the values
 // that it blends, which bounds each class in a block of the group's columns. A class whose upper bound is under
-// another's lower bound cannot win there. Infinities become huge finite numbers as rows are read. A NaN has no bounds,
-// so a block with one tries all classes.
+// another's lower bound cannot win there. A NaN has no bounds, so a block with one tries all classes. Once a worker
+// meets a value that is not finite, it starts the group again, and from then on reads infinities as huge numbers.
 #include <limits>
 
 #include "cpu/masks/simd/route.h"
@@ -33,23 +33,26 @@ class Contest {
       bar = at::vec::clamp_min(bar, least);
       total = total + sum;
     }
-    finite_ = !any_lane<T>(total.isnan());
+    finite_ = (total - total).zero_mask() == (1 << L) - 1;
+    ordered_ = finite_ || !any_lane<T>(total.isnan());
     int32_t count = 0;
     for (int32_t c = 0; c < classes; ++c) {
       Vec<T> greatest = tap(0, c);
       for (int k = 1; k < kTaps; ++k) greatest = at::vec::clamp_min(greatest, tap(k, c));
       entrants[count] = c;
-      count += !finite_ | any_lane<T>(greatest >= bar);
+      count += !ordered_ | any_lane<T>(greatest >= bar);
     }
     count_ = count;
   }
+
+  bool is_finite() const { return finite_; }
 
   // As in torch.argmax, the first of equal values wins, and NaN beats all.
   C10_ALWAYS_INLINE Vec<T> winners(const T* weights) const {
     Vec<T> best = blend(weights, entrants_[0]), labels(static_cast<T>(entrants_[0]));
     for (int32_t i = 1; i < count_; ++i) {
       const Vec<T> value = blend(weights, entrants_[i]), label(static_cast<T>(entrants_[i]));
-      if (finite_) {
+      if (ordered_) {
         labels = Vec<T>::blendv(labels, label, value > best);
         best = at::vec::clamp_min(best, value);
       } else {
@@ -73,7 +76,7 @@ class Contest {
   const T* rows_[kTaps];
   const int32_t* entrants_;
   int32_t count_;
-  bool finite_;
+  bool finite_, ordered_;
 };
 
 template <typename T>
@@ -107,6 +110,7 @@ void RouteArgmaxKernels<kSet, T>::forward(const RouteProblem<T>& problem, int64_
   blocks.assign(problem.columns, problem.width);
   const Scratch<T> slots(kMaxTaps * strip * block_size), buffer = zeroed_scratch<T>(maps.width + kRowSlack<T>);
   const Scratch<int32_t> entrants(maps.count);
+  bool taming = false;
 
   for (int64_t task; tasks.next(task);) {
     const Band band = problem.bands[task];
@@ -118,7 +122,8 @@ void RouteArgmaxKernels<kSet, T>::forward(const RouteProblem<T>& problem, int64_
         for (int64_t c = 0; c < maps.count; ++c) {
           const int64_t offset = band.index * maps.image_stride + maps.offset(c, y, source.first);
           prefetch_row(maps, offset + kClassesAhead * maps.map_stride, count);
-          const T* row = tamed_row(read_row(maps, offset, count, buffer.data()), count, buffer.data());
+          const T* row = read_row(maps, offset, count, buffer.data());
+          if (taming) row = tamed_row(row, count, buffer.data());
           blocks.widen(row, first, end, target + c * L, block_size);
         }
       };
@@ -132,6 +137,10 @@ void RouteArgmaxKernels<kSet, T>::forward(const RouteProblem<T>& problem, int64_
         with_tap_count(shared.count, [&](auto taps) {
           for (int64_t block = first; block < end; ++block) {
             const Contest<T, taps()> contest(rows, (block - first) * block_size, maps.count, entrants.data());
+            if (C10_UNLIKELY(!contest.is_finite() && !taming)) {
+              taming = true, bottom = top, recent = {slots.data(), strip * block_size};
+              return;
+            }
             for (int32_t y = top; y < bottom; ++y) {
               store_labels<T>(labels + (band.index * problem.height + y) * problem.width + block * L,
                               contest.winners(problem.rows[y].padded(2).weight), problem.width - block * L);
