@@ -10,6 +10,8 @@ from torch import Tensor
 from benchmarks.case import Benchmark, Case, Target, with_grads
 from mylib import ops
 
+Batch = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
 
 def object_counts(images: int, most: int) -> Tensor:
     """Most images have few objects."""
@@ -34,7 +36,7 @@ def linear_assignment(problems: int, queries: int, most: int, scale: int = 1) ->
     return Case(lambda ops: ops.linear_assignment(costs, counts), reference=by_scipy)
 
 
-def decoder_outputs(images: int, layers: int = 7, queries: int = 300, most: int = 60) -> tuple[Tensor, ...]:
+def decoder_outputs(images: int, layers: int = 7, queries: int = 300, most: int = 60) -> Batch:
     """The tensors that detr_matching_cost takes, for 80 classes."""
     logits, boxes = torch.randn(layers, images, queries, 80) - 4, 0.05 + 0.6 * torch.rand(layers, images, queries, 4)
     truth, labels = 0.05 + 0.6 * torch.rand(images, most, 4), torch.randint(80, (images, most))

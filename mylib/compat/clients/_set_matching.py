@@ -17,9 +17,9 @@ def sent_to(device: torch.device, values: Any, dtype: torch.dtype = torch.int64)
 
 
 class Padding(NamedTuple):
-    """Sets out rows that follow each other, image after image, as [B, T]: `rows[padding.index]`."""
+    """Sets out rows that follow each other, image after image, as [B, T]: `rows[padding.sources]`."""
 
-    index: Tensor
+    sources: Tensor
     """In the padding it names other images' rows."""
     counts: Tensor
 
@@ -31,8 +31,8 @@ class Padding(NamedTuple):
 
     def of_queries(self, queries: Tensor) -> Tensor:
         """Matches, from each object's query."""
-        in_use = torch.arange(self.index.shape[1], device=queries.device) < self.counts[:, None]
-        return queries[self.index].where(in_use, -1)
+        in_use = torch.arange(self.sources.shape[1], device=queries.device) < self.counts[:, None]
+        return queries[self.sources].where(in_use, -1)
 
 
 class Objects(NamedTuple):

@@ -83,7 +83,7 @@ def _losses(original: Original, self: Any, outputs: Outputs, targets: Targets) -
         divisors[:1].fill_(matched + options["background_weight"] * (queries - matched))
     terms, scores = iter(separated(sums / divisors)), logits.detach()
     found = scores.amax(3).sigmoid() > 0.5 if counts_sigmoids else scores.argmax(3) != scores.shape[3] - 1
-    losses = {}
+    losses: dict[str, Tensor] = {}
     for layer, error in enumerate(separated((found.sum(2) - objects.counts).abs().float().mean(1))):
         suffix = f"_{layer - 1}" if layer else ""
         losses |= {f"loss_{name}{suffix}": next(terms) for name in ("ce", "bbox", "giou")}

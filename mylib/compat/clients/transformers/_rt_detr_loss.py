@@ -76,7 +76,7 @@ class _Group:
 
     def named(self, suffixes: Sequence[str], is_teacher: Iterator[bool]) -> dict[str, Tensor]:
         terms, local = iter(separated(self.terms)), iter(self.local.terms(is_teacher) if self.local else ())
-        losses = {}
+        losses: dict[str, Tensor] = {}
         for index, suffix in enumerate(suffixes):
             losses |= {name + suffix: next(terms) for name in _NAMES}
             losses |= {name + suffix: next(local) for name in _LOCAL_NAMES if index in self.refined}
