@@ -86,7 +86,7 @@ def main(argv: list[str] | None = None) -> None:
     torch.onnx.export(predictor, (unseen.images[0],), model, output_names=names, external_data=False, verbose=False)
 
     print(f"mAP on {len(unseen.images)} new pictures:")
-    for name, predict in {**runtimes(model), "PyTorch": predictor}.items():
+    for name, predict in (runtimes(model) | {"PyTorch": predictor.forward}).items():
         found = [predict(image) for image in unseen.images]
         scoring.write_detections(found, detections)
         boxes, masks = (scoring.mean_average_precision(truth, detections, kind) for kind in ("bbox", "segm"))
