@@ -1,6 +1,7 @@
 """`accelerate` and its handle."""
 
 import fnmatch
+import functools
 import importlib
 import sys
 from collections.abc import Iterable
@@ -62,9 +63,12 @@ class Acceleration:
             ROUTER.serve((*ROUTER.logs, log))
             _IMPORTS.start()
             try:
-                for name, module in list(sys.modules.items()):
-                    if _is_of_a_client(name) and module is not None:
-                        _apply(_patches_for(name), module, log)
+                loaded = {
+                    name: module
+                    for name, module in sys.modules.copy().items()
+                    if _is_of_a_client(name) and module is not None
+                }
+                _apply_to_each(loaded, log)
                 if model is not None:
                     _switch_model(model, log)
             except BaseException:
@@ -93,9 +97,14 @@ def _is_of_a_client(name: str) -> bool:
     return name.partition(".")[0] in clients.LIBRARIES
 
 
-def _patches_for(name: str) -> list[Patch]:
-    clients.load(name.partition(".")[0])
-    return [patch for patch in PATCHES if fnmatch.fnmatchcase(name, patch.modules)]
+def _apply_to_each(modules: dict[str, ModuleType], log: Log) -> None:
+    """A library has hundreds of modules and a program may switch in a loop, so each pattern is matched once."""
+    for library in {name.partition(".")[0] for name in modules}:
+        clients.load(library)
+    matching = functools.cache(lambda pattern: fnmatch.filter(modules, pattern))
+    for patch in list(PATCHES):
+        for name in matching(patch.modules) if "*" in patch.modules else modules.keys() & {patch.modules}:
+            _apply([patch], modules[name], log)
 
 
 def _load_every_client() -> None:
@@ -134,10 +143,12 @@ def _switch_model(model: nn.Module, log: Log) -> None:
 
 
 def _switch_imported(module: ModuleType) -> None:
-    if patches := _patches_for(module.__name__):
+    # Outside the lock, which another thread may want while it imports what the client needs.
+    clients.load(module.__name__.partition(".")[0])
+    if any(fnmatch.fnmatchcase(module.__name__, patch.modules) for patch in PATCHES):
         with _ledger.LOCK:
             for log in ROUTER.logs:
-                _apply(patches, module, log)
+                _apply_to_each({module.__name__: module}, log)
 
 
 _IMPORTS = AfterImport(_is_of_a_client, _switch_imported)

@@ -5,6 +5,7 @@ import importlib
 import pytest
 import torch
 from support.probes import import_patched_modules, run_probes
+from support.released_code import assert_the_table_has
 
 import mylib
 from mylib.compat import clients
@@ -20,6 +21,7 @@ def test_every_probe_passes_and_leaves_the_random_state_alone(library):
     state = torch.get_rng_state()
     with mylib.accelerate(export=True) as handle:
         passed, failed = run_probes(handle, library)
+        assert_the_table_has(library)
     assert passed
     unexpected = [f"{label}: {why}" for label, why in failed.items() if not any(name in label for name in LEFT_ALONE)]
     assert not unexpected, "\n".join(unexpected)

@@ -262,7 +262,7 @@ def test_a_kernel_that_fails_its_probe_is_not_used(monkeypatch):
 def test_check_spares_torchvision_what_would_crash_it():
     with mylib.accelerate(check=True) as handle:
         assert tv.roi_align(torch.ones(1, 1, 4, 4), [torch.tensor([[0, 0, torch.nan, 2]])], 2).isnan().all()
-    assert "may crash the original: 1 call" in handle.report()
+    assert "may hang or crash the original: 1 call" in handle.report()
 
 
 @pytest.mark.filterwarnings("ignore::mylib.compat.OutOfReachWarning")

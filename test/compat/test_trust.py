@@ -11,9 +11,9 @@ import torch
 from support import toy_library
 from support.released_code import bypassed_code
 from support.toy_library import core, switch
+from support.yolo import ultralytics_module
 
 import mylib
-from benchmarks.cases._ultralytics import import_ultralytics
 from mylib.compat import OutOfReachWarning
 from mylib.compat.patching import _releases
 
@@ -322,7 +322,7 @@ def test_torchvisions_batched_nms_calls_the_users_nms(monkeypatch):
 
 
 def test_ultralytics_calls_the_users_nms(monkeypatch):
-    suppress = import_ultralytics("utils.nms").non_max_suppression
+    suppress = ultralytics_module("utils.nms").non_max_suppression
     head = torch.tensor([[9.0, 9, 4, 4, 0.9]] * 3).T[None]
     with mylib.accelerate(strict=True):
         assert len(suppress(head.clone())[0]) == 1

@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from support.probes import import_patched_modules, run_probes
+from support.released_code import assert_the_table_has
 from support.switched import assert_switched
+from support.yolo import ultralytics_module
 
 import mylib
-from benchmarks.cases._ultralytics import import_ultralytics
 
-import_ultralytics("cfg")
+ultralytics_module("cfg")
 ultralytics = sys.modules["ultralytics"]
 RELEASE = tuple(map(int, ultralytics.__version__.split(".")[:3]))
 covered = pytest.mark.skipif(RELEASE < (8, 3, 200), reason="this release is not covered")
@@ -25,8 +26,10 @@ def test_whatever_the_release_has_is_switched():
     import_patched_modules("ultralytics")
     with mylib.accelerate() as handle:
         passed, failed = run_probes(handle, "ultralytics")
+        assert_the_table_has("ultralytics")
     assert len(passed) > 10
-    assert not {label: reason for label, reason in failed.items() if reason != "this version lacks it"}
+    left = {label.rpartition(".")[2] for label, reason in failed.items() if reason != "this version lacks it"}
+    assert left == (set() if RELEASE >= (8, 4) else {"process_mask", "process_mask_native"}), failed
 
 
 @pytest.mark.filterwarnings("ignore::mylib.compat.OutOfReachWarning")
@@ -61,7 +64,7 @@ def test_fast_nms_at_the_threshold():
     assert_switched("fast_nms", lambda: TorchNMS.fast_nms(boxes, torch.tensor([0.9, 0.8]), 0.75))
 
 
-@covered
+@pytest.mark.skipif(RELEASE < (8, 4), reason="it gives masks of floats, and keeps its own code")
 @pytest.mark.parametrize("upsample", [False, True])
 def test_masks(upsample):
     from ultralytics.utils.ops import process_mask

@@ -4,16 +4,16 @@ import fnmatch
 import importlib
 from pathlib import Path
 
-from benchmarks.cases._ultralytics import import_ultralytics
 from mylib.compat import _routing, clients
 from mylib.compat.patching._patches import PATCHES
+from support.yolo import ultralytics_module
 
 
 def import_patched_modules(library):
     """Those that a patch names, and those that match a pattern and mention what it looks for."""
     clients.load(library)
     if library == "ultralytics":
-        import_ultralytics("cfg")
+        ultralytics_module("cfg")
     root = Path(importlib.import_module(library).__file__).parent
     files = {".".join((library, *path.relative_to(root).with_suffix("").parts)): path for path in root.rglob("*.py")}
     for patch in PATCHES:

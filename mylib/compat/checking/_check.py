@@ -30,7 +30,7 @@ class Check:
         if self._comparison is None:
             self._skip("tensors that are fake, or inside a torch.func transform")
         elif self._pair.is_safe is not None and not self._pair.is_safe(arguments):
-            self._skip("coordinates that may crash the original")
+            self._skip("arguments that may hang or crash the original")
         elif self._record(self._pair.name, self._comparison.of_results, result, arguments):
             for index, tensor in enumerate(tensors_in(result)):
                 if tensor.grad_fn is not None:
