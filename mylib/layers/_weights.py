@@ -43,13 +43,13 @@ def call_with(module: nn.Module, weights: dict[str, Tensor], args: Sequence[Any]
         for part in module.modules()
         if isinstance(part, nn.RNNBase)
     ]
-    for table, key, _, stand_in in swaps:
-        table[key] = stand_in
+    for table, key, _, substitute in swaps:
+        table[key] = substitute
     try:
         return module(*args)
     finally:
-        for table, key, own, stand_in in swaps:
-            if table[key] is not stand_in:
+        for table, key, own, substitute in swaps:
+            if table[key] is not substitute:
                 weights[names[id(own)]] = table[key]
             table[key] = own
         for part, cached in caches:

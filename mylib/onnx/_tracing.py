@@ -17,7 +17,7 @@ from torch import Tensor
 from mylib import _torch
 from mylib.onnx._nodes import ONNX_TYPES, Value, adding_to
 from mylib.onnx._table import node_forms, refusal, torch_forms
-from mylib.ops._jit_trace import onnx_stand_ins
+from mylib.ops._jit_trace import onnx_substitutes
 
 _FIRST_OPSET = 11
 _AXES_ARE_AN_INPUT_SINCE = {"Unsqueeze": 13, "ReduceSum": 13, "ReduceMin": 18, "ReduceMax": 18}
@@ -33,7 +33,7 @@ def register() -> None:
     for operator, form in node_forms().items():
         torch.onnx.register_custom_op_symbolic(operator.name(), partial(_translate, operator, form), _FIRST_OPSET)
     for operator, form in torch_forms().items():
-        onnx_stand_ins[operator.name()] = partial(_trace_form, operator, form)
+        onnx_substitutes[operator.name()] = partial(_trace_form, operator, form)
         record = torch.library.get_kernel(operator, _torch.parse_dispatch_key("Tracer"))
         _TRACER_KERNELS.impl(operator, partial(_trace, operator, record), "Tracer", with_keyset=True)
         scripted = refusal(f"{operator.name()} has no ONNX form in TorchScript: export the plain module")
@@ -55,7 +55,7 @@ def _trace_form(operator: Any, form: Callable[..., Any], /, *args: Any, **kwargs
 
 def _trace(operator: Any, record: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.onnx.is_in_onnx_export():
-        return onnx_stand_ins[operator.name()](*args, **kwargs)
+        return onnx_substitutes[operator.name()](*args, **kwargs)
     return record.call_boxed(keys, *args, **kwargs)
 
 

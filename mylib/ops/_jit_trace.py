@@ -17,7 +17,7 @@ _READERS = {"int": ("aten::Int", int), "float": ("aten::Float", float), "bool": 
 _DYNAMIC_IN_ONNX = ("size", "via", "crop", "shape", "max_output")
 
 # By operator, the torch code that the tracing ONNX exporter records in its place. `mylib.onnx` fills this.
-onnx_stand_ins: dict[str, Callable[..., Any]] = {}
+onnx_substitutes: dict[str, Callable[..., Any]] = {}
 
 
 class KeepingNumbers(TorchFunctionMode):
@@ -28,10 +28,10 @@ class KeepingNumbers(TorchFunctionMode):
         if schema is None:
             return func(*args, **(kwargs or {}))
         given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | (kwargs or {})
-        if onnx_stand_ins and torch.onnx.is_in_onnx_export():
+        if onnx_substitutes and torch.onnx.is_in_onnx_export():
             given = _fixed_for_onnx(schema, given)
-            if schema.name in onnx_stand_ins:
-                return onnx_stand_ins[schema.name](**given)
+            if schema.name in onnx_substitutes:
+                return onnx_substitutes[schema.name](**given)
         graph, traced = _torch.get_tracing_state().graph(), {}
         for position, argument in enumerate(schema.arguments):
             if "Tensor" not in str(argument.type) and _holds_a_tensor(value := given.get(argument.name)):

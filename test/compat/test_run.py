@@ -96,8 +96,10 @@ sys.exit(5)
 
 
 def test_a_signal_reaches_the_program_once(tmp_path):
+    """The launcher starts with SIGINT ignored, as in a shell's background job."""
     (tmp_path / "program.py").write_text(COUNTS_SIGNALS)
     command = [sys.executable, "-m", "mylib", "run", "--report", tmp_path / "program.py"]
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=Path(mylib.__file__).parents[1], start_new_session=True, **pipes) as process:
         assert process.stdout.readline() == "ready\n"

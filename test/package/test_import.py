@@ -47,7 +47,7 @@ def test_the_instruction_set_follows_torch():
 
 
 def test_the_report_lists_every_operator_with_its_backward_and_keys(capsys):
-    main()
+    assert main([]) == 0
     text = capsys.readouterr().out
     assert str(torch.__version__) in text and mylib.instruction_set() in text
     rows = {name: rest for name, *rest in map(str.split, text.split("Dispatch keys\n")[1].splitlines())}

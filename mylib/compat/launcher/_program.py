@@ -51,6 +51,9 @@ def wait_for(process: subprocess.Popen[bytes]) -> int:
         else:
             witnesses.append(start_witness())
 
+    # A shell starts a background job with SIGINT ignored, and a witness would inherit that. It inherits no handler.
+    for number in _PASSED_ON:
+        signal.signal(number, lambda number, frame: process.send_signal(number))
     witnesses = [start_witness()]
     for number in _PASSED_ON:
         signal.signal(number, pass_on)

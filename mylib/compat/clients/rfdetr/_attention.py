@@ -45,5 +45,6 @@ def _attend(
     shapes = value_spatial_shapes if value_spatial_shapes_hw is None else value_spatial_shapes_hw
     if sampling_locations.dim() == 5:
         sampling_locations = sampling_locations.unflatten(3, (len(shapes), -1))
+    require(attention_weights.shape[:3] == sampling_locations.shape[:3], "for weights that do not fit the locations")
     weights = attention_weights.reshape(sampling_locations.shape[:-1])
     return attend(value.permute(0, 3, 1, 2), shapes, sampling_locations, weights)

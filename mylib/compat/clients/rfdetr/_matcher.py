@@ -76,11 +76,13 @@ def _match_all_layers(
     targets: Targets,
     group_detr: int,
     target_side_safety: Any = None,
-) -> list[Pairs]:
+) -> list[Pairs] | None:
     box_dtypes = {outputs["pred_boxes"].dtype for outputs in outputs_list} | {each["boxes"].dtype for each in targets}
     alike = len(box_dtypes) == len({outputs["pred_logits"].dtype for outputs in outputs_list}) == 1
     several = len(outputs_list) > 1 and len(targets) > 1 and any(len(each["boxes"]) for each in targets)
-    require(alike and several, "where rfdetr goes on to match each layer by itself")
+    if not alike:
+        return None  # this asks rfdetr to match each layer by itself, which is switched too
+    require(several, "where rfdetr goes on to match each layer by itself")
     return _match(self, outputs_list, targets, group_detr)
 
 
