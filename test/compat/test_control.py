@@ -163,6 +163,8 @@ def test_a_backward_pass_that_only_mylib_can_do_may_come_after_the_block(layer, 
     def forward():
         return (checkpoint(layer, x, use_reentrant=False) if checkpointed else layer(x)).sum()
 
+    gc.collect()
+    provided = set(mylib.compat.patching._ledger._installed)  # another file's tests may have provided mmcv
     x = torch.randn(1, 4, 6, 6).bfloat16().requires_grad_()
     with mylib.accelerate():
         expected, loss = torch.autograd.grad(forward(), x), forward()
@@ -170,4 +172,4 @@ def test_a_backward_pass_that_only_mylib_can_do_may_come_after_the_block(layer, 
     assert_close(torch.autograd.grad(loss, x), expected, rtol=0, atol=0)
     del loss
     gc.collect()
-    assert not mylib.compat.patching._ledger._installed
+    assert set(mylib.compat.patching._ledger._installed) == provided
