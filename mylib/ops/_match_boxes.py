@@ -39,7 +39,7 @@ def _match_boxes(
     dtype = compute_dtype(truth, anchors)
     ious = iou(truth.detach().to(dtype)[:, None], anchors.detach().to(dtype))
     # A row or a column below any IoU gives empty input a maximum.
-    best_iou, best = pad(ious, (0, 0, 0, 1), value=-1).max(0)
+    best_iou, best = pad(ious.T, (0, 1), value=-1).max(1)  # torch 2.9 cannot pad an empty dimension by 0
     matches = best.masked_fill(best_iou < high_threshold, _IGNORED).masked_fill(best_iou < low_threshold, _BACKGROUND)
     if allow_low_quality:
         peaks = pad(ious, (0, 1), value=-1).amax(1, keepdim=True)

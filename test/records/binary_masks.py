@@ -36,6 +36,9 @@ def components_sample(draw: Draw) -> dict:
 def torchvision_boxes(masks: Tensor) -> Tensor:
     import torchvision
 
+    if torchvision.__version__.startswith("0.24."):  # it refuses a blank mask, to which later releases give zeros
+        masks = masks != 0
+        masks[:, :1, :1] |= ~masks.flatten(1).any(1)[:, None, None]
     return torchvision.ops.masks_to_boxes(masks)
 
 
