@@ -184,3 +184,8 @@ def forget_parameters(function: Any) -> None:
 def translator_of(context: Any) -> Any:
     """The part of Dynamo that interprets the frame which called `comptime`."""
     return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
+def can_dynamo_compare(function: Any) -> bool:
+    """Older releases cannot trace `is` on the wrapper that `torch.jit.script_if_tracing` makes."""
+    return torch.__version__ >= "2.14" or not hasattr(function, "__script_if_tracing_wrapper")

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+from mylib._torch import can_dynamo_compare
 from mylib.compat.patching import _releases
 from mylib.compat.patching._origins import LIBRARIES, is_a_stranger, is_the_users, layers_of, package_of
 from mylib.compat.patching._redirect import is_redirected
@@ -151,7 +152,7 @@ class Walk:
             return value
         is_followed = package in LIBRARIES or any(function.__globals__ is namespace for function in self._parameters)
         if is_followed and str(namespace.get("__file__")).endswith((".py", ".pyc")):
-            if isinstance(value, FunctionType) and module in sys.modules:
+            if isinstance(value, FunctionType) and module in sys.modules and can_dynamo_compare(value):
                 self.named_functions.append((sys.modules[module], name, value))
             if not (isinstance(value, ModuleType) and value.__name__ == f"{module}.{name}"):  # a package's own module
                 self._as_bound(_source_of(namespace), name, value)
