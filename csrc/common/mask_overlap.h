@@ -9,11 +9,10 @@ namespace mylib {
 
 // It never falls as `shared` grows.
 MYLIB_HOST_DEVICE float mask_overlap(int64_t shared, int64_t first_area, int64_t second_area, OverlapMode mode) {
-  if (shared == 0) return 0;
   const int64_t whole = mode == OverlapMode::kUnion   ? first_area + second_area - shared
                         : mode == OverlapMode::kFirst ? first_area
                                                       : lesser(first_area, second_area);
-  return static_cast<float>(static_cast<double>(shared) / static_cast<double>(whole));
+  return static_cast<float>(static_cast<double>(shared) / static_cast<double>(greater<int64_t>(whole, 1)));
 }
 
 }  // namespace mylib

@@ -153,9 +153,10 @@ struct RotatedGrid {
     const G offset = options.aligned ? G(0.5) : G(0);
     G width = scaled(box[2], scale), height = scaled(box[3], scale);
     if (!options.aligned) width = width > 1 ? width : G(1), height = height > 1 ? height : G(1);
-    const double degrees = std::fmod(double(box[4]), 360.0), radians = degrees * (3.14159265358979323846 / 180);
+    const double degrees = std::fabs(box[4]) < 360 ? double(box[4]) : std::fmod(double(box[4]), 360.0);
+    const double radians = degrees * (3.14159265358979323846 / 180);
     double sine = std::sin(radians), cosine = std::cos(radians);
-    if (std::fmod(degrees, 90.0) == 0) sine = std::round(sine), cosine = std::round(cosine);
+    if (degrees == 90 * std::trunc(degrees / 90)) sine = std::round(sine), cosine = std::round(cosine);
     return {SampleAxis<G>::over(-height / 2, height, row_bins, options.sampling_ratio),
             SampleAxis<G>::over(-width / 2, width, column_bins, options.sampling_ratio),
             scaled(box[1], scale) - offset,

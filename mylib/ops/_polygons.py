@@ -74,8 +74,7 @@ def as_tensor(buffer: Any, dtype: torch.dtype) -> Tensor:
 
 
 def spans_between(bounds: "array[int]") -> Tensor:
-    values = as_tensor(bounds, torch.int64)
-    return torch.stack([values[:-1], values[1:]], 1)
+    return as_tensor(bounds, torch.int64).as_strided((len(bounds) - 1, 2), (1, 1))
 
 
 def _hint(polygon: Any) -> str:

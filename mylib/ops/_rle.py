@@ -31,7 +31,8 @@ def encode_rle(masks: Tensor, compressed: bool = True) -> list[dict[str, Any]]:
     counts, spans = torch.ops.mylib._encode_rle(masks, compressed)
     values = _bytes_of(counts) if compressed else counts.tolist()
     _, height, width = masks.shape
-    return [{"size": [height, width], "counts": values[start:end]} for start, end in spans.tolist()]
+    bounds = iter(spans.flatten().tolist())
+    return [{"size": [height, width], "counts": values[start:end]} for start, end in zip(bounds, bounds, strict=True)]
 
 
 def decode_rle(rles: Iterable[Mapping[str, Any] | Sequence[Any]], size: Sequence[int] | None = None) -> Tensor:
@@ -51,6 +52,8 @@ def decode_rle(rles: Iterable[Mapping[str, Any] | Sequence[Any]], size: Sequence
         raise TypeError(f"decode_rle: rles must be a list of masks, got {type(rles).__name__}; for one, pass [rle]")
     expected = None if size is None else _read_size(size, "size")
     entries: list[Any] = list(rles)
+    if uniform := _as_one_text(entries):
+        return _draw(*uniform, torch.uint8, _common_size(entries[0]["size"], expected, 0))
     counts: dict[int, bytes | array[int]] = {}
     for index, rle in enumerate(entries):
         if isinstance(rle, (dict, Mapping)) and "size" in rle and "counts" in rle:  # dict is the quick test
@@ -81,12 +84,32 @@ def decode_rle(rles: Iterable[Mapping[str, Any] | Sequence[Any]], size: Sequence
     return masks
 
 
+def _as_one_text(entries: list[Any]) -> tuple[bytearray, list[Any]] | None:
+    """The joined counts and their parts, if all are compressed and of one size. Small masks would notice a loop."""
+    if set(map(type, entries)) != {dict} or type(size := entries[0].get("size")) is not list:
+        return None
+    try:
+        texts = [rle["counts"] for rle in entries if rle["size"] == size]
+    except (KeyError, ValueError):  # The latter is from a size that is an array.
+        return None
+    if len(texts) < len(entries):
+        return None
+    kinds = set(map(type, texts))
+    if kinds == {bytes}:
+        return bytearray().join(texts), texts
+    return (bytearray(text, "ascii"), texts) if kinds == {str} and (text := "".join(texts)).isascii() else None
+
+
+def _draw(joined: bytearray, parts: list[Any], dtype: torch.dtype, size: list[int]) -> Tensor:
+    bounds = array("q", [*accumulate(map(len, parts), initial=0)])
+    return torch.ops.mylib._decode_rle(as_tensor(joined, dtype), spans_between(bounds), size)
+
+
 def _draw_runs(parts: "list[bytes | array[int]]", size: list[int]) -> Tensor:
     compressed = any(isinstance(part, bytes) for part in parts)
     if compressed:
         parts = [part if isinstance(part, bytes) else _compress(part) for part in parts]
-    counts = as_tensor(bytearray().join(parts), torch.uint8 if compressed else torch.int64)
-    return torch.ops.mylib._decode_rle(counts, spans_between(array("q", accumulate(map(len, parts), initial=0))), size)
+    return _draw(bytearray().join(parts), parts, torch.uint8 if compressed else torch.int64, size)
 
 
 def _common_size(given: Any, expected: list[int] | None, index: int) -> list[int]:
@@ -97,7 +120,7 @@ def _common_size(given: Any, expected: list[int] | None, index: int) -> list[int
 
 
 def _bytes_of(characters: Tensor) -> bytes:
-    buffer = bytearray(len(characters))
+    buffer = bytearray(characters.numel())
     if buffer:
         torch.frombuffer(buffer, dtype=torch.uint8).copy_(characters)
     return bytes(buffer)

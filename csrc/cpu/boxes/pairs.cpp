@@ -17,7 +17,7 @@ namespace {
 constexpr int64_t kPairedRowsPerTask = 2048;
 constexpr int64_t kFewestPairsForThreads = 16384;
 constexpr int64_t kSlopesPerTask = 512;  // a pair's slopes cost many times its value
-constexpr int64_t kWidestVector = 16;
+constexpr int64_t kWidestVectorBytes = 64;
 
 BoxSpan span_of(int64_t index, int64_t length, int64_t total) {
   return {index * length, std::min(length, total - index * length)};
@@ -97,7 +97,8 @@ at::Tensor values(const Pairs& pairs, const at::Tensor& like, at::IntArrayRef si
 void gradient(const Pairs& pairs, const at::Tensor& like, const PairGradient& wanted) {
   const int64_t count = (wanted.of_first ? pairs.first : pairs.second).count;
   const int64_t partners = pairs.paired ? 1 : (wanted.of_first ? pairs.second : pairs.first).count;
-  const int64_t length = round_up(ceil_div(kSlopesPerTask, std::max<int64_t>(partners, 1)), kWidestVector);
+  const int64_t lanes = kWidestVectorBytes / like.element_size();
+  const int64_t length = round_up(ceil_div(kSlopesPerTask, std::max<int64_t>(partners, 1)), lanes);
   const int64_t spans = ceil_div(count, length);
   parallel_tasks(pairs.batch * spans, [&](int64_t task) {
     with_compute_type(like.scalar_type(), [&](auto zero) {

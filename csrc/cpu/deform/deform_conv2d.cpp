@@ -182,8 +182,8 @@ bool is_depthwise(const deform::Shape& shape) {
 // A task takes one chunk through a strip of tiles.
 template <typename T>
 void convolve_depthwise(const deform::Arguments& arguments, const at::Tensor& output) {
-  constexpr int64_t kTilePixels = 32, kStripPixels = 4 * kTilePixels;
-  const DeformPlan<T> plan(deform::shape_of(arguments), kMaxChunkChannels, kTilePixels);
+  constexpr int64_t kStripPixels = 4 * kMaxDepthwisePixels;
+  const DeformPlan<T> plan(deform::shape_of(arguments), kMaxChunkChannels, kMaxDepthwisePixels);
   const int64_t taps = plan.shape.taps(), pitch = round_up(plan.chunk_channels, plan.lanes);
   const ChunkedInput<T> input(plan, arguments.input);
   const at::Tensor weight = arguments.weight.contiguous(), bias = dense<T>(arguments.bias);

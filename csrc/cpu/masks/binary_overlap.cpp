@@ -26,6 +26,7 @@ namespace {
 constexpr int64_t kPixelsPerBand = 1 << 20;
 constexpr int64_t kShortestRow = 48;
 constexpr int64_t kTileRows = 8, kTileColumns = 16;  // of the matrix of overlaps
+constexpr int64_t kMostTinyPixels = 512, kTinyPairsPerTask = 2048;
 constexpr int64_t kCandidatesPerRound = 32;
 constexpr int64_t kFewestPairsForThreads = 1024;
 
@@ -91,8 +92,8 @@ int64_t shared_pixels(const PackedMask& a, const PackedMask& b, const PixelBox& 
 
 std::vector<PackedMask> packed(const at::Tensor& masks, bool transposed) {
   // Overlaps do not depend on the pixels' places, so rows that would leave their words half empty are joined.
-  const at::Tensor rows = transposed ? masks.mT() : masks;
-  const MaskStack stack(rows.size(2) < kShortestRow ? rows.flatten(1).unsqueeze(1) : rows);
+  const bool short_rows = masks.size(transposed ? 1 : 2) < kShortestRow;
+  const MaskStack stack(short_rows ? in_one_row(masks, transposed) : transposed ? masks.mT() : masks);
   std::vector<PackedMask> all(stack.count());
   const auto pack = [&](TaskQueue& tasks) {
     BitPlane plane(stack.height(), stack.width());
@@ -112,11 +113,55 @@ std::vector<PackedMask> packed(const at::Tensor& masks, bool transposed) {
   return all;
 }
 
+// Masks of a few words each, for which a box would save less than it costs.
+struct TinyMasks {
+  int64_t words;
+  std::vector<uint64_t> bits;
+  std::vector<int32_t> areas;
+
+  explicit TinyMasks(const at::Tensor& masks)
+      : words(words_for(masks.size(1) * masks.size(2))), bits(masks.size(0) * words), areas(masks.size(0)) {
+    const MaskStack stack(in_one_row(masks, /*by_columns=*/false));
+    BitPlane plane(1, stack.width());
+    for (int64_t mask = 0; mask < stack.count(); ++mask) {
+      if (plane.pack(stack[mask]).empty()) continue;
+      std::copy_n(plane.row(0), words, &bits[mask * words]);
+      count_shared(&bits[mask * words], mask, 1, &areas[mask]);
+    }
+  }
+
+  void count_shared(const uint64_t* mask, int64_t first, int64_t count, int32_t* shared) const {
+    with_isa([&](auto isa) {
+      BitKernels<isa()>::count_shared_with_each(mask, bits.data() + first * words, words, count, shared);
+    });
+  }
+};
+
+void compare_tiny_masks(const TinyMasks& first, const TinyMasks& second, OverlapMode mode, float* overlaps) {
+  const int64_t rows = first.areas.size(), columns = second.areas.size(),
+                per_task = ceil_div(kTinyPairsPerTask, columns);
+  parallel_workers(ceil_div(rows, per_task), [&](TaskQueue& tasks) {
+    const Scratch<int32_t> shared(columns);
+    for (int64_t task; tasks.next(task);) {
+      for (int64_t i = task * per_task; i < std::min((task + 1) * per_task, rows); ++i) {
+        second.count_shared(first.bits.data() + i * first.words, 0, columns, shared.data());
+        for (int64_t j = 0; j < columns; ++j) {
+          overlaps[i * columns + j] = mask_overlap(shared[j], first.areas[i], second.areas[j], mode);
+        }
+      }
+    }
+  });
+}
+
 at::Tensor mask_iou(const at::Tensor& masks1, const at::Tensor& masks2, std::string_view mode_name) {
   const OverlapMode mode = checks::check_mask_iou(masks1, masks2, mode_name);
   const int64_t rows = masks1.size(0), columns = masks2.size(0);
   at::Tensor result = empty_output({rows, columns}, at::kFloat);
   if (result.numel() == 0) return result;
+  if (masks1.size(1) * masks1.size(2) <= kMostTinyPixels) {
+    compare_tiny_masks(TinyMasks(masks1), TinyMasks(masks2), mode, result.mutable_data_ptr<float>());
+    return result;
+  }
 
   const bool same = masks1.is_same(masks2), transposed = is_stored_by_columns(rows >= columns ? masks1 : masks2);
   const std::vector<PackedMask> first = packed(masks1, transposed),

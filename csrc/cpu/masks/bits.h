@@ -15,6 +15,13 @@ inline bool is_stored_by_columns(const at::Tensor& masks) {
   return masks.stride(1) == 1 && masks.stride(2) > 1 && masks.size(2) > 1;
 }
 
+// The masks as [N, 1, H * W], joined row by row or column by column. It is a view where the strides allow.
+inline at::Tensor in_one_row(const at::Tensor& masks, bool by_columns) {
+  const int64_t area = masks.size(1) * masks.size(2);
+  const bool as_stored = masks.is_contiguous() && (!by_columns || masks.size(1) == 1 || masks.size(2) == 1);
+  return (as_stored || !by_columns ? masks : masks.mT()).reshape({masks.size(0), 1, area});
+}
+
 // [N, H, W] masks. They are read in place if the pixels of a row are adjacent, and otherwise from a copy.
 class MaskStack {
  public:

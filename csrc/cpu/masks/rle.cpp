@@ -10,6 +10,7 @@
 #include <numeric>
 #include <vector>
 
+#include "common/host_device.h"
 #include "cpu/base/parallel.h"
 #include "cpu/base/tensors.h"
 #include "cpu/masks/bits.h"
@@ -19,7 +20,9 @@
 namespace mylib::cpu {
 namespace {
 
-constexpr int64_t kFewestPixelsForThreads = 1 << 17;
+constexpr int64_t kFewestPixelsForThreads = 1 << 15, kPixelsPerTask = 1 << 13;
+constexpr int64_t kPixelsPerRun = 16;  // that are drawn in the time of one
+constexpr int64_t kFewestRowsToCombine = 4, kFewestColumnsToCombine = 16;
 
 class RunFinder {
  public:
@@ -56,9 +59,12 @@ class RunFinder {
     uint64_t inside = 0;  // whether the pixel before the word is set
     for (int64_t word = box.first_word(); word < box.end_word(); ++word) {
       const uint64_t bits = plane_.row(y)[word];
+      int64_t changes[kWordPixels], count = 0;
       for (uint64_t changed = bits ^ (bits << 1 | inside); changed; changed &= changed - 1) {
-        append_change(y * width + word * kWordPixels + __builtin_ctzll(changed));
+        changes[count++] = y * width + word * kWordPixels + __builtin_ctzll(changed);
       }
+      if (count > 0) append_change(changes[0]);
+      if (count > 1) runs_.insert(runs_.end(), changes + 1, changes + count);
       inside = bits >> (kWordPixels - 1);
     }
     if (inside) append_change(y * width + box.right);
@@ -95,24 +101,63 @@ class RunFinder {
   std::vector<int64_t> runs_;  // first where they end, then their lengths
 };
 
-// `form` turns a mask's lengths into its part of the result.
-template <typename Count, typename Form>
-std::tuple<at::Tensor, at::Tensor> encode(const at::Tensor& masks, Form form) {
-  const bool transposed = is_stored_by_columns(masks);
-  const MaskStack stack(transposed ? masks.mT() : masks);
-  std::vector<std::vector<Count>> parts(stack.count());
+// A very thin mask would leave its words nearly empty, so its columns are joined into one row.
+bool is_thin(const at::Tensor& masks) {
+  constexpr int64_t kMostRows = 2, kMostColumns = 4;
+  return masks.size(1) <= kMostRows || masks.size(2) <= kMostColumns;
+}
+
+// The masks as [N, 1, H * W], column after column. torch's copy is slow along so short a dimension.
+at::Tensor columns_in_one_row(const at::Tensor& masks) {
+  const int64_t count = masks.size(0), height = masks.size(1), width = masks.size(2);
+  if (height <= 1 || width <= 1 || masks.mT().is_contiguous()) return in_one_row(masks, /*by_columns=*/true);
+  const at::Tensor bytes = (masks.element_size() == 1 ? masks : masks.to(at::kBool)).contiguous();
+  at::Tensor joined = empty_output({count, 1, height * width}, bytes.scalar_type());
+  const auto* source = static_cast<const uint8_t*>(bytes.const_data_ptr());
+  auto* target = static_cast<uint8_t*>(joined.mutable_data_ptr());
+  const int64_t lines = std::min(height, width), length = std::max(height, width),
+                per_task = ceil_div(kPixelsPerTask, height * width);
+  const auto transpose = [=](int64_t task) {
+    for (int64_t mask = task * per_task; mask < std::min((task + 1) * per_task, count); ++mask) {
+      const uint8_t* from = source + mask * height * width;
+      uint8_t* to = target + mask * height * width;
+      for (int64_t line = 0; line < lines; ++line) {
+        if (lines == width) {
+          for (int64_t y = 0; y < length; ++y) to[line * length + y] = from[y * lines + line];
+        } else {
+          for (int64_t x = 0; x < length; ++x) to[x * lines + line] = from[line * length + x];
+        }
+      }
+    }
+  };
+  parallel_tasks(ceil_div(count, per_task), transpose, masks.numel() >= kFewestPixelsForThreads);
+  return joined;
+}
+
+template <typename Count>
+std::tuple<at::Tensor, at::Tensor> encode(const at::Tensor& masks) {
+  const bool transposed = is_thin(masks) || is_stored_by_columns(masks);
+  const MaskStack stack(is_thin(masks) ? columns_in_one_row(masks) : transposed ? masks.mT() : masks);
+  const int64_t count = stack.count(), per_task = kPixelsPerTask / (stack.height() * stack.width() + 1) + 1;
+  at::Tensor spans = empty_output({count, 2}, at::kLong);
+  int64_t* const bounds = spans.mutable_data_ptr<int64_t>();
+  std::vector<std::vector<Count>> parts(ceil_div(count, per_task));
   const auto encode_masks = [&](TaskQueue& tasks) {
     RunFinder finder(stack.height(), stack.width(), transposed);
-    for (int64_t mask; tasks.next(mask);) parts[mask] = form(finder.lengths_of(stack[mask]));
+    for (int64_t task; tasks.next(task);) {
+      std::vector<Count> part;
+      for (int64_t mask = task * per_task; mask < std::min((task + 1) * per_task, count); ++mask) {
+        const int64_t start = part.size();
+        rle::append(finder.lengths_of(stack[mask]), part);
+        bounds[2 * mask + 1] = part.size() - start;
+      }
+      parts[task] = std::move(part);
+    }
   };
-  parallel_workers(stack.count(), encode_masks, stack.is_worth_threads());
+  parallel_workers(parts.size(), encode_masks, masks.numel() >= kFewestPixelsForThreads);
 
-  at::Tensor spans = empty_output({stack.count(), 2}, at::kLong);
-  int64_t *bound = spans.mutable_data_ptr<int64_t>(), total = 0;
-  for (const auto& part : parts) {
-    *bound++ = total;
-    *bound++ = total += part.size();
-  }
+  int64_t total = 0;
+  for (int64_t mask = 0; mask < count; ++mask) bounds[2 * mask] = total, total = bounds[2 * mask + 1] += total;
   at::Tensor counts = empty_output({total}, c10::CppTypeToScalarType<Count>::value);
   Count* next = counts.mutable_data_ptr<Count>();
   for (const auto& part : parts) next = std::copy(part.begin(), part.end(), next);
@@ -121,8 +166,7 @@ std::tuple<at::Tensor, at::Tensor> encode(const at::Tensor& masks, Form form) {
 
 std::tuple<at::Tensor, at::Tensor> encode_rle(const at::Tensor& masks, bool compressed) {
   checks::check_binary_masks("encode_rle", "masks", masks);
-  if (compressed) return encode<uint8_t>(masks, rle::compress);
-  return encode<int64_t>(masks, [](const std::vector<int64_t>& lengths) { return lengths; });
+  return compressed ? encode<uint8_t>(masks) : encode<int64_t>(masks);
 }
 
 template <typename Count>
@@ -142,6 +186,8 @@ void check_runs(const Count* begin, const Count* end, int64_t mask, int64_t heig
 template <typename Count>
 void draw_runs(const Count* begin, const Count* end, int64_t height, int64_t width, uint8_t* mask) {
   std::fill_n(mask, height * width, 0);
+  // Short rows or columns are painted at once, since combining the rows would cost more.
+  const bool paints = width < kFewestColumnsToCombine || height < kFewestRowsToCombine;
   PixelBox marked{width, height, 0, 0};
   int64_t x = 0, y = 0;
   bool set = true;
@@ -155,24 +201,37 @@ void draw_runs(const Count* begin, const Count* end, int64_t height, int64_t wid
     }
     while (length > 0) {
       const int64_t stop = std::min(y + length, height);
-      mask[y * width + x] ^= 1;
-      if (stop < height) mask[stop * width + x] ^= 1;
-      marked = {std::min(marked.left, x), std::min(marked.top, y), x + 1, std::max(marked.bottom, stop)};
+      if (paints) {
+        for (int64_t row = y; row < stop; ++row) mask[row * width + x] = 1;
+      } else {
+        mask[y * width + x] ^= 1;
+        if (stop < height) mask[stop * width + x] ^= 1;
+        marked = {std::min(marked.left, x), std::min(marked.top, y), x + 1, std::max(marked.bottom, stop)};
+      }
       length -= stop - y;
       x += stop == height;
       y = stop == height ? 0 : stop;
     }
   });
+  if (paints) return;
   marked.bottom = std::min(marked.bottom + 1, height);  // to clear the marks below the last pixels
   with_isa([&](auto isa) { BitKernels<isa()>::fill_down(mask, width, marked); });
+}
+
+// For a mask of one row or one column, whose runs lie in the order of its memory.
+template <typename Count>
+void draw_line(const Count* begin, const Count* end, uint8_t* line) {
+  bool set = true;
+  rle::for_each_run(begin, end, 0, [&](int64_t length) { line = std::fill_n(line, length, set = !set); });
 }
 
 template <typename Count>
 at::Tensor decode(const at::Tensor& counts, const at::Tensor& spans, int64_t height, int64_t width) {
   const Count* all = counts.const_data_ptr<Count>();
-  const int64_t *bounds = spans.const_data_ptr<int64_t>(), count = spans.size(0);
+  const auto bounds = spans.accessor<const int64_t, 2>();
+  const int64_t count = spans.size(0);
   for (int64_t mask = 0; mask < count; ++mask) {
-    const int64_t begin = bounds[2 * mask], end = bounds[2 * mask + 1];
+    const int64_t begin = bounds[mask][0], end = bounds[mask][1];
     TORCH_CHECK_VALUE(0 <= begin && begin <= end && end <= counts.numel(), "decode_rle: spans[", mask,
                       "] must be a range within the ", counts.numel(), " counts, got [", begin, ", ", end, "]");
     check_runs(all + begin, all + end, mask, height, width);
@@ -180,17 +239,26 @@ at::Tensor decode(const at::Tensor& counts, const at::Tensor& spans, int64_t hei
   at::Tensor masks = empty_output({count, height, width}, at::kBool);
   if (masks.numel() == 0) return masks;
   auto* pixels = static_cast<uint8_t*>(masks.mutable_data_ptr());
-  const auto draw = [&](int64_t mask) {
-    draw_runs(all + bounds[2 * mask], all + bounds[2 * mask + 1], height, width, pixels + mask * height * width);
+  const int64_t area = height * width, work = area + kPixelsPerRun * counts.numel() / count;
+  const int64_t per_task = ceil_div(kPixelsPerTask, work);
+  const auto draw = [&](int64_t task) {
+    for (int64_t mask = task * per_task; mask < std::min((task + 1) * per_task, count); ++mask) {
+      const Count *begin = all + bounds[mask][0], *end = all + bounds[mask][1];
+      if (height == 1 || width == 1) {
+        draw_line(begin, end, pixels + mask * area);
+      } else {
+        draw_runs(begin, end, height, width, pixels + mask * area);
+      }
+    }
   };
-  parallel_tasks(count, draw, masks.numel() >= kFewestPixelsForThreads);
+  parallel_tasks(ceil_div(count, per_task), draw, count * work >= kFewestPixelsForThreads);
   return masks;
 }
 
 at::Tensor decode_rle(const at::Tensor& counts, const at::Tensor& spans, at::IntArrayRef size) {
   checks::check_decode_rle(counts, spans, std::vector<c10::SymInt>(size.begin(), size.end()));
   const auto decoder = counts.scalar_type() == at::kByte ? decode<uint8_t> : decode<int64_t>;
-  return decoder(counts.contiguous(), spans.contiguous(), size[0], size[1]);
+  return decoder(counts.contiguous(), spans, size[0], size[1]);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 
 #include <c10/util/Exception.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -19,17 +20,26 @@ constexpr int kRunsStoredWhole = 3;
 // More than any run needs, and few enough that no sum overflows.
 constexpr int kMostCharactersPerRun = 12;
 
-inline std::vector<uint8_t> compress(const std::vector<int64_t>& lengths) {
-  std::vector<uint8_t> text;
-  text.reserve(2 * lengths.size());
-  for (size_t run = 0; run < lengths.size(); ++run) {
-    int64_t number = lengths[run] - (run < kRunsStoredWhole ? 0 : lengths[run - 2]);
-    for (; number < -kSignBit || number >= kSignBit; number >>= kBitsPerCharacter) {
-      text.push_back(kFirstCode + kMoreFollow + (number & kValueBits));
+// Appends a mask's lengths in the plain form, or in the compressed one.
+inline void append(const std::vector<int64_t>& lengths, std::vector<int64_t>& counts) {
+  counts.insert(counts.end(), lengths.begin(), lengths.end());
+}
+
+inline void append(const std::vector<int64_t>& lengths, std::vector<uint8_t>& text) {
+  constexpr size_t kRunsAtOnce = 256;
+  uint8_t characters[kRunsAtOnce * (kMostCharactersPerRun + 1)];
+  const int64_t* const runs = lengths.data();
+  for (size_t run = 0; run < lengths.size();) {
+    uint8_t* next = characters;
+    for (const size_t end = std::min(run + kRunsAtOnce, lengths.size()); run < end; ++run) {
+      int64_t number = runs[run] - (run < kRunsStoredWhole ? 0 : runs[run - 2]);
+      for (; number < -kSignBit || number >= kSignBit; number >>= kBitsPerCharacter) {
+        *next++ = kFirstCode + kMoreFollow + (number & kValueBits);
+      }
+      *next++ = kFirstCode + (number & kValueBits);
     }
-    text.push_back(kFirstCode + (number & kValueBits));
+    text.insert(text.end(), characters, next);
   }
-  return text;
 }
 
 // Calls `visit(length)` for each run of the mask with the index `mask`. It must throw on a length that is out of range.

@@ -18,10 +18,15 @@ using Threshold = std::optional<double>;
 // The rows of a map's gradient that one task sums at the result's width.
 constexpr int32_t kGradientBandRows = 16;
 
+constexpr double kStackedPixelCost = 8;  // see cut_into_bands
+
 template <typename T>
 std::vector<Taps<T>> all_taps(const RouteAxis& axis) {
   std::vector<Taps<T>> taps(axis.size);
-  for (int32_t pixel = 0; pixel < axis.size; ++pixel) taps[pixel] = axis.taps<T>(pixel);
+  const bool resized_once = axis.via == axis.source && axis.length == axis.source;
+  for (int32_t pixel = 0; pixel < axis.size; ++pixel) {
+    taps[pixel] = resized_once ? resize_taps<T>(pixel, axis.source, axis.size) : axis.taps<T>(pixel);
+  }
   return taps;
 }
 
@@ -51,15 +56,29 @@ class Plan {
     return cut_into_bands(windows_, 1 + maps_per_result * reads_per_pixel_);
   }
 
+  // For whole results, one of each map.
+  Bands cut_alone_or_stacked() const {
+    if (windows_.empty() || !repays_stacking(stored_maps(maps_), height_, width_, /*for_labels=*/false)) return cut();
+    const int64_t size = with_isa([](auto isa) { return RouteStackKernels<isa(), T>::stack_size(); });
+    Bands bands =
+        cut_into_bands({windows_.begin(), windows_.begin() + ceil_div(maps_.size(0), size)}, kStackedPixelCost * size);
+    bands.stack_size = size;
+    return bands;
+  }
+
   void paint(const Bands& bands, const RouteOutput<T>& output, const T* coefficients = nullptr) const {
-    run(bands, coefficients,
-        [&](auto isa, auto& problem, auto& tasks) { RouteKernels<isa(), T>::forward(problem, output, tasks); });
+    run(bands, coefficients, [&](auto isa, auto& problem, auto& tasks) {
+      (bands.stack_size > 1 ? RouteStackKernels<isa(), T>::forward : RouteKernels<isa(), T>::forward)(problem, output,
+                                                                                                      tasks);
+    });
   }
 
   void label(const Tensor& labels) const {
-    const Bands bands = cut_into_bands(windows_, maps_.size(-3) * (1 + reads_per_pixel_));
+    const bool stacks = repays_stacking(stored_maps(maps_), height_, width_, /*for_labels=*/true);
+    const Bands bands = cut_into_bands(windows_, maps_.size(-3) * (stacks ? kStackedPixelCost : 1 + reads_per_pixel_));
     run(bands, nullptr, [&](auto isa, auto& problem, auto& tasks) {
-      RouteArgmaxKernels<isa(), T>::forward(problem, labels.mutable_data_ptr<int64_t>(), tasks);
+      const auto kernel = stacks ? RouteStackKernels<isa(), T>::label : RouteArgmaxKernels<isa(), T>::forward;
+      kernel(problem, labels.mutable_data_ptr<int64_t>(), tasks);
     });
   }
 
@@ -158,7 +177,7 @@ Tensor resize(const Tensor& logits, Sizes size, Threshold threshold, OptionalSiz
   with_compute_type(logits.scalar_type(), [&](auto element) {
     using T = decltype(element);
     const Plan<T> plan(logits, logits.size(0), {size, via, crop});
-    plan.paint(plan.cut(), into<T>(output, threshold));
+    plan.paint(plan.cut_alone_or_stacked(), into<T>(output, threshold));
   });
   return output;
 }
@@ -179,7 +198,7 @@ Tensor assemble(const Tensor& prototypes, const Tensor& coefficients, const Tens
   with_compute_type(c10::promoteTypes(prototypes.scalar_type(), coefficients.scalar_type()), [&](auto element) {
     using T = decltype(element);
     constexpr at::ScalarType kType = c10::CppTypeToScalarType<T>::value;
-    const Tensor wide = prototypes.to(kType), maps = wide.stride(2) == 1 ? wide : wide.contiguous();
+    const Tensor maps = with_dense_rows(prototypes, kType);
     // With no prototypes nothing is read of the coefficients, but their pointer still says that maps are mixed.
     const Tensor mix = maps.size(0) ? coefficients.to(kType).contiguous() : empty_output({1}, kType);
     const Plan<T> plan(maps, boxes.size(0), {size, via, crop}, boxes);
@@ -209,11 +228,16 @@ Tensor stability(const Tensor& logits, Sizes size, double threshold, double offs
   with_compute_type(logits.scalar_type(), [&](auto element) {
     using T = decltype(element);
     const Plan<T> plan(logits, logits.size(0), {size, via, crop});
-    const Bands bands = plan.cut();
-    std::vector<int64_t> counts(2 * bands.list.size());
+    const Bands bands = plan.cut_alone_or_stacked();
+    const size_t per_band = 2 * bands.stack_size;
+    std::vector<int64_t> counts(per_band * bands.list.size());
     plan.paint(bands, {RouteOutput<T>::kCounts, counts.data(), at::kLong, static_cast<T>(threshold + offset),
                        static_cast<T>(threshold - offset)});
-    for (size_t i = 0; i < counts.size(); ++i) totals[2 * bands.list[i / 2].index + i % 2] += counts[i];
+    for (size_t band = 0; band < bands.list.size(); ++band) {
+      const size_t first = per_band * bands.list[band].index;
+      for (size_t i = 0; i < std::min(per_band, totals.size() - first); ++i)
+        totals[first + i] += counts[band * per_band + i];
+    }
   });
   float* ratios = output.mutable_data_ptr<float>();
   for (size_t i = 0; i < totals.size(); i += 2) {
@@ -224,6 +248,10 @@ Tensor stability(const Tensor& logits, Sizes size, double threshold, double offs
 
 Tensor argmax(const Tensor& scores, Sizes size, OptionalSizes via, OptionalSizes crop) {
   const Tensor output = allocate(checks::resize_argmax(scores, {size, via, crop}));
+  if (scores.size(-3) == 1) {  // the only class wins everywhere
+    fill_bytes(output, 0);
+    return output;
+  }
   map_huge_pages(output);
   with_compute_type(scores.scalar_type(), [&](auto element) {
     Plan<decltype(element)>(scores, scores.dim() == 4 ? scores.size(0) : 1, {size, via, crop}).label(output);

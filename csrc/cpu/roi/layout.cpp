@@ -64,6 +64,15 @@ void tile_sparsely_sampled_maps(RoiJob& job, BoxList boxes) {
   }
 }
 
+bool repays_sensitive_tiles(const RoiJob& job, BoxList boxes) {
+  constexpr int64_t kMostPixelsPerBox = 32;
+  const auto& [map, layout] = job.maps[0];
+  const int64_t pixels = map.size(2) * map.size(3);
+  return job.options.position_sensitive && layout == RoiLayout::kPlanes && map.is_contiguous() &&
+         2 * job.channels >= job.lanes && pixels <= kMostCachedPixels &&
+         job.batch * pixels <= kMostPixelsPerBox * int64_t(boxes.size());
+}
+
 bool is_read_densely(const RoiJob& job, BoxList boxes, const at::Tensor& map) {
   const int64_t pixels = map.size(2) * map.size(3);
   const bool fills_vectors = job.channels % kWidestLanes == 0 || job.channels > 4 * kWidestLanes;
@@ -87,6 +96,7 @@ bool may_use_planes(const RoiJob& job, BoxList boxes, at::TensorList maps) {
 void choose_layouts(RoiJob& job, BoxList boxes, at::TensorList maps) {
   for (const at::Tensor& map : maps) job.maps.push_back(layout_by_strides(job, map));
   if (may_repay_a_tile(job)) tile_sparsely_sampled_maps(job, boxes);
+  if (repays_sensitive_tiles(job, boxes)) job.maps[0].layout = RoiLayout::kTiled;
 }
 
 }  // namespace mylib::cpu

@@ -2,7 +2,8 @@
 //
 // Planar maps are read in place by the planes kernels, and channels-last ones by the pixels kernels. A planar map goes
 // through a transposed tile, to the pixels kernels, if it is narrower than a vector, if its boxes read it many times
-// over, or if it lies under rotated boxes or under many wide boxes with few samples.
+// over, or if it lies under rotated boxes or under many wide boxes with few samples. The position-sensitive operators
+// have tiles of their own, for maps under many boxes.
 #pragma once
 
 #include "cpu/roi/job.h"

@@ -26,14 +26,19 @@ namespace {
 
 constexpr double kValuesWorthThreads = 5e4;  // read or written
 constexpr double kWaveBytesPerThread = 4 << 20;
-constexpr double kBytesPerBox = 128;  // beside its taps
+constexpr double kBytesPerBox = 128;          // beside its taps
+constexpr double kBytesOfKeptResults = 1024;  // of a box, in a task that takes position-sensitive tiles
 
 // One call's kernels, all of one vector width.
 template <typename T>
 struct Kernels {
   using Kernel = void (*)(const RoiTask<T>&, Workspace<T>&);
   int64_t lanes;
-  Kernel planes, pixels;
+  Kernel planes, pixels, tiles;
+
+  Kernel for_layout(RoiLayout layout) const {
+    return layout == RoiLayout::kPlanes ? planes : layout == RoiLayout::kTiled ? tiles : pixels;
+  }
 
   static Kernels choose(bool with_planes, bool position_sensitive, bool backward) {
     const auto of = [&](auto kernels) -> Kernel { return backward ? kernels.spread : kernels.pool; };
@@ -41,7 +46,10 @@ struct Kernels {
       constexpr Isa kNarrow = kPlaneIsa<isa()>;
       const Kernel planes =
           position_sensitive ? of(RoiSensitivePlaneKernels<kNarrow, T>()) : of(RoiPlaneKernels<kNarrow, T>());
-      const auto beside = [&](auto pixels) { return Kernels{pixels.lanes(), planes, of(pixels)}; };
+      const auto beside = [&](auto pixels) {
+        return Kernels{pixels.lanes(), planes, of(pixels),
+                       position_sensitive ? of(RoiSensitiveTileKernels<kNarrow, T>()) : of(pixels)};
+      };
       return with_planes ? beside(RoiPixelKernels<kNarrow, T>()) : beside(RoiPixelKernels<isa(), T>());
     });
   }
@@ -108,6 +116,8 @@ std::vector<Wave> cut_into_waves(const RoiJob& job, BoxList boxes) {
   const double most_bytes = std::max(kWaveBytesPerThread * thread_count(), double(map.nbytes() / job.batch));
   const double taps_per_read = !job.frames[0].has_fixed_samples() ? 1.25 : job.is_rotated() ? 4 : 2;
   const double lists = job.is_rotated() ? job.bins() : job.rows + job.columns;
+  const bool keeps_results = job.options.position_sensitive && job.maps[0].layout == RoiLayout::kTiled;
+  const double box_bytes = kBytesPerBox + (keeps_results ? kBytesOfKeptResults : 0);
   std::vector<Wave> waves;
   job.with_coordinates([&](auto coordinates_of) {
     for (const PlacedBox *first = boxes.begin(), *end = first; first < boxes.end(); first = end) {
@@ -115,7 +125,7 @@ std::vector<Wave> cut_into_waves(const RoiJob& job, BoxList boxes) {
       for (; end < boxes.end() && bytes < most_bytes; ++end) {
         const RoiFrame::Reads reads = job.frame_of(end->image).reads_of(coordinates_of(*end));
         const double taps = taps_per_read * (job.is_rotated() ? reads.total() : reads.down + reads.across);
-        bytes += kBytesPerBox + lists * sizeof(int64_t) + taps * sizeof(Tap<T>);
+        bytes += box_bytes + lists * sizeof(int64_t) + taps * sizeof(Tap<T>);
         total += reads.total();
       }
       waves.push_back({{first, end}, total * taps_per_read});
@@ -153,7 +163,7 @@ void run_wave(const RoiJob& job, const Wave& wave, const Kernels<T>& kernels, co
       task.channels = part.channels;
       task.bins = part.bins;
       task.cells = {cells.data(), cells.data() + cells.size()};
-      (job.map_of(group.image).layout == RoiLayout::kPlanes ? kernels.planes : kernels.pixels)(task, workspace);
+      kernels.for_layout(job.map_of(group.image).layout)(task, workspace);
     }
   };
   parallel_workers(schedule.task_count(), work, threaded);
@@ -181,13 +191,11 @@ void run_through_taps(RoiJob& job, BoxList boxes, at::TensorList maps, const at:
 
 void run(RoiJob job, std::vector<PlacedBox>& boxes, at::TensorList maps, const at::Tensor& pooled,
          const at::Tensor& argmax) {
-  if (suits_direct_sampling(job)) {
-    sort_by_image_and_top(boxes.data(), boxes.size());
-    return sample_rotated_directly(job, boxes, maps[0], pooled);
-  }
-  const int64_t large = move_small_boxes_last(job, boxes), small = boxes.size() - large;
-  if (large > 0) {
-    sort_by_image_and_top(boxes.data(), large);
+  const int64_t large = move_small_boxes_last(job, maps[0], boxes), small = boxes.size() - large;
+  sort_by_image_and_top(boxes.data(), large);
+  if (large > 0 && suits_direct_sampling(job)) {
+    sample_rotated_directly(job, {boxes.data(), size_t(large)}, maps[0], pooled);
+  } else if (large > 0) {
     with_compute_type(pooled.scalar_type(), [&](auto zero) {
       run_through_taps<decltype(zero)>(job, {boxes.data(), size_t(large)}, maps, pooled, argmax);
     });

@@ -67,7 +67,6 @@ bool suits_direct_sampling(const RoiJob& job) {
 
 void sample_rotated_directly(const RoiJob& job, BoxList boxes, const at::Tensor& map, const at::Tensor& pooled) {
   if (job.backward) clear(map);
-  if (boxes.empty()) return;
   if (pooled.scalar_type() == at::kDouble) return run<double, double>(job, boxes, map, pooled);
   with_compute_type(job.coordinates.scalar_type(),
                     [&](auto zero) { run<float, decltype(zero)>(job, boxes, map, pooled); });

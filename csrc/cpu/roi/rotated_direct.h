@@ -8,7 +8,8 @@ namespace mylib::cpu {
 
 bool suits_direct_sampling(const RoiJob& job);
 
-// The forward writes the boxes' rows of `pooled`, and the backward all of `map`. The boxes are sorted by image.
+// The forward writes the boxes' rows of `pooled`, and the backward all of `map`. There is at least one box, and they
+// are sorted by image.
 void sample_rotated_directly(const RoiJob& job, BoxList boxes, const at::Tensor& map, const at::Tensor& pooled);
 
 }  // namespace mylib::cpu

@@ -25,9 +25,12 @@ int64_t bands_for(int64_t tasks, int64_t height, bool threaded) {
 RoiSchedule::RoiSchedule(const RoiJob& job, BoxList boxes, bool threaded) : job_(job), bins_per_task_(job.lanes) {
   const int64_t wanted_tasks = threaded ? kTasksPerThread * thread_count() : 1;
   boxes_.reserve(boxes.size());
-  if (job.backward) {
-    const int64_t slices = job.batch * ceil_div(job.channels, job.lanes);
+  // The forward of planes can cut its boxes into groups instead, at no cost.
+  if (job.backward || job.maps[0].layout == RoiLayout::kTiled) {
+    const int64_t slices = job.batch * ceil_div(job.channels, widest_slice(job.maps[0].layout));
     while (bins_per_task_ > 1 && slices * ceil_div(job.bins(), bins_per_task_) < wanted_tasks) bins_per_task_ /= 2;
+  }
+  if (job.backward) {
     group_by_band(boxes, threaded);
   } else {
     group_by_count(boxes, wanted_tasks);
@@ -45,8 +48,9 @@ void RoiSchedule::group_by_count(BoxList boxes, int64_t wanted_tasks) {
     // Each part of a map that is tiled whole needs a tile of its own, so there are only as many as keep the threads
     // busy.
     const bool tiled_whole = layout == RoiLayout::kTiled && !job_.is_rotated();
-    const int64_t parts = tiled_whole ? ceil_div(wanted_tasks, kTasksPerThread * ceil_div(job_.channels, job_.lanes))
-                                      : ceil_div(wanted_tasks, slices);
+    const int64_t parts =
+        tiled_whole ? ceil_div(wanted_tasks, kTasksPerThread * ceil_div(job_.channels, job_.lanes) * bin_ranges(layout))
+                    : ceil_div(wanted_tasks, slices);
     const int64_t most = ceil_div(count, parts);
     while (end < count && end - first < most && boxes[end].image == image) ++end;
     add_group(image, {0, job_.frame_of(image).height}, boxes.slice(first, end - first));
@@ -84,8 +88,9 @@ void RoiSchedule::add_group(int64_t image, roi::Span band, BoxList boxes) {
 void RoiSchedule::slice_channels(int64_t wanted_tasks) {
   for (RoiGroup& group : groups_) {
     const RoiLayout layout = job_.map_of(group.image).layout;
-    const int64_t share = wanted_tasks * (group.boxes.end - group.boxes.begin);
-    const int64_t slices = std::max(ceil_div<int64_t>(wanted_tasks, groups_.size()), share / int64_t(boxes_.size()));
+    const int64_t wanted = ceil_div(wanted_tasks, bin_ranges(layout)),
+                  share = wanted * (group.boxes.end - group.boxes.begin);
+    const int64_t slices = std::max(ceil_div<int64_t>(wanted, groups_.size()), share / int64_t(boxes_.size()));
     group.slice = std::min(widest_slice(layout), round_up(ceil_div(job_.channels, slices), narrowest_slice(layout)));
     group.first_task = task_count_;
     task_count_ += ceil_div(job_.channels, group.slice) * bin_ranges(layout);
@@ -99,11 +104,11 @@ int64_t RoiSchedule::widest_slice(RoiLayout layout) const {
 
 int64_t RoiSchedule::narrowest_slice(RoiLayout layout) const {
   if (layout == RoiLayout::kPlanes) return widest_slice(layout);
-  return job_.options.position_sensitive ? 1 : layout == RoiLayout::kTiled ? job_.lanes : kChannelsPerCacheLine;
+  return layout == RoiLayout::kTiled ? job_.lanes : job_.options.position_sensitive ? 1 : kChannelsPerCacheLine;
 }
 
 int64_t RoiSchedule::bin_ranges(RoiLayout layout) const {
-  return job_.options.position_sensitive && layout == RoiLayout::kPlanes ? ceil_div(job_.bins(), bins_per_task_) : 1;
+  return job_.options.position_sensitive && layout != RoiLayout::kPixels ? ceil_div(job_.bins(), bins_per_task_) : 1;
 }
 
 RoiSchedule::Task RoiSchedule::task(int64_t number) const {

@@ -57,7 +57,7 @@ class RoiSchedule {
   const RoiJob& job_;
   std::vector<BoxInBand> boxes_;
   std::vector<RoiGroup> groups_;
-  int64_t task_count_ = 0, bins_per_task_;  // the latter for position-sensitive planes
+  int64_t task_count_ = 0, bins_per_task_;  // the latter for position-sensitive planes and tiles
 };
 
 }  // namespace mylib::cpu

@@ -8,8 +8,8 @@
 
 namespace mylib::cpu {
 
-// Returns how many boxes are not small.
-int64_t move_small_boxes_last(const RoiJob& job, std::vector<PlacedBox>& boxes);
+// Returns how many boxes are not small. `map` is the first.
+int64_t move_small_boxes_last(const RoiJob& job, const at::Tensor& map, std::vector<PlacedBox>& boxes);
 
 // The forward writes the boxes' rows of `pooled`, and of `argmax` if it is defined. The backward takes boxes that are
 // sorted by image, and adds to `maps`.

@@ -15,6 +15,8 @@
 namespace mylib::cpu {
 namespace {
 
+constexpr int64_t kChannelsPerSample = 16;  // that can be read in the time that locating it takes
+
 struct Call : checks::AttentionOperands {
   std::vector<AttentionLevel> levels;
 
@@ -26,7 +28,7 @@ struct Call : checks::AttentionOperands {
   // threads need it, since each part of a head costs a pass over its pixels or its queries.
   template <typename Worker>
   void run(int64_t most_parts, Worker worker) const {
-    const bool threaded = weights.numel() * sizes.depth + value.numel() / 8 >= 1 << 15;
+    const bool threaded = weights.numel() * (sizes.depth + kChannelsPerSample) + value.numel() / 8 >= 1 << 15;
     const int64_t heads = sizes.batch * sizes.heads, threads = threaded ? thread_count() : 1;
     const int64_t parts = heads >= 4 * threads ? 1 : std::min(threads / std::gcd(heads, threads), most_parts);
     with_compute_type(weights.scalar_type(), [&](auto element) {

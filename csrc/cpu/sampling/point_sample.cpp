@@ -18,7 +18,7 @@ constexpr int64_t kPixelsPerSample = 32;         // that can be cleared in the t
 constexpr int64_t kTasksPerThread = 4;
 
 // A task's maps should stay in the second-level cache, but be enough to pay for locating the points.
-constexpr int64_t kTaskMapBytes = 512 << 10, kLeastTaskChannels = 4, kCacheLine = 64;
+constexpr int64_t kTaskMapBytes = 512 << 10, kLeastTaskChannels = 4, kCacheLine = 64, kWidestVector = 16;
 
 // Which dimension a task must hold whole, since it sums over it.
 enum class Whole { kNeither, kPoints, kChannels };
@@ -34,11 +34,19 @@ bool repays_a_border(const at::Tensor& maps, int64_t points) {
          on_edge * maps.size(0) * maps.size(1) > kFewestEdgeSamples;
 }
 
+bool suits_channels_in_lanes(const at::Tensor& maps, int64_t points) {
+  constexpr int64_t kFewestChannels = 6, kFewestPointsForLanes = 64, kLongestEdgySide = 16, kMostEdgyPoints = 512;
+  const bool mostly_edge = std::min(maps.size(2), maps.size(3)) <= kLongestEdgySide && points <= kMostEdgyPoints;
+  return maps.size(1) >= kFewestChannels && (maps.stride(1) == 1 || points < kFewestPointsForLanes || mostly_edge);
+}
+
 struct Call {
   at::Tensor input, points;
+  bool by_channels;
   int32_t border;
 
-  Call(const at::Tensor& maps, const at::Tensor& where) : border(repays_a_border(maps, where.size(1))) {
+  Call(const at::Tensor& maps, const at::Tensor& where, bool by_channels = false)
+      : by_channels(by_channels), border(!by_channels && repays_a_border(maps, where.size(1))) {
     const bool wide = maps.scalar_type() == at::kDouble || where.scalar_type() == at::kDouble;
     input = wide ? maps.to(at::kDouble) : maps;
     if (border) input = inside_border(empty_maps(input.scalar_type()).zero_()).copy_(input);
@@ -68,6 +76,8 @@ struct Call {
     const int64_t size = input.element_size(), cached = kTaskMapBytes / (input.size(2) * input.size(3) * size);
     const int64_t sharing_a_line = input.stride(1) == 1 && whole != Whole::kPoints ? kCacheLine / size : 1;
     int64_t task_channels = std::max({cached, kLeastTaskChannels, sharing_a_line});
+    // Vectors want to be full, and adjacent channels are read best all at once.
+    if (by_channels) task_channels = round_up(input.stride(1) == 1 ? channels : task_channels, kWidestVector);
     if (whole == Whole::kChannels) task_channels = channels;
     if (whole == Whole::kPoints) task_channels = std::min(task_channels, ceil_div(channels, wanted_parts));
     const int64_t point_parts = whole == Whole::kPoints ? 1 : ceil_div(wanted_parts, ceil_div(channels, task_channels));
@@ -99,11 +109,13 @@ struct Call {
 
 at::Tensor forward(const at::Tensor& input, const at::Tensor& points) {
   const c10::SymDimVector shape = checks::point_sample(input, points);
-  const Call call(input, points);
+  const Call call(input, points, suits_channels_in_lanes(input, points.size(1)));
   const at::Tensor output = empty_output(C10_AS_INTARRAYREF_SLOW(shape), call.input.scalar_type());
   if (call.samples() == 0) return output.to(input.scalar_type());
   void* const data = output.mutable_data_ptr();
-  call.run(Whole::kNeither, [&](auto kernels, auto& problem, auto& tasks) { kernels.forward(problem, data, tasks); });
+  call.run(Whole::kNeither, [&](auto kernels, auto& problem, auto& tasks) {
+    (call.by_channels ? kernels.forward_by_channels : kernels.forward)(problem, data, tasks);
+  });
   return output.to(input.scalar_type());
 }
 

@@ -85,7 +85,19 @@ C10_ALWAYS_INLINE Vec<T> load_as(const Stored* source, int64_t count) {
   if constexpr (std::is_same_v<T, Stored>) {
     return Vec<T>::loadu(source, count);
   } else {
+#if defined(CPU_CAPABILITY_AVX2)
+    // at::vec would copy the values to memory, and wait for that copy. The mask covers pairs, so the last is apart.
+    if (count <= 0) return Vec<T>(0);
+    const __m128i lane = _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7);
+    const __m128i pairs =
+        _mm_maskload_epi32(reinterpret_cast<const int*>(source), _mm_cmplt_epi16(lane, _mm_set1_epi16(count)));
+    const __m128i last =
+        _mm_and_si128(_mm_set1_epi16(source[count - 1].x), _mm_cmpeq_epi16(lane, _mm_set1_epi16(count - 1)));
+    const __m128i values = _mm_or_si128(pairs, last);
+    return load_as<T>(reinterpret_cast<const Stored*>(&values));
+#else
     return std::get<0>(at::vec::convert_to_float<Stored>(Vec<Stored>::loadu(source, count)));
+#endif
   }
 }
 

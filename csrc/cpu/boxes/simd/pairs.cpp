@@ -6,6 +6,7 @@
 
 #include <cstring>
 #include <numeric>
+#include <optional>
 
 #include "cpu/base/simd/lanes.h"
 #include "cpu/base/simd/prefetch.h"
@@ -86,16 +87,80 @@ MYLIB_FLATTEN void fill_paired(const F formula, const T* first, const T* second,
   }
 }
 
-// Called through a pointer, so that the loop below is compiled once for each type and not for each formula.
-template <typename F, typename T>
-MYLIB_FLATTEN Lanes<T> slope_lanes(const PairOptions& options, const Lanes<T>* first, const Lanes<T>* second,
-                                   int variable) {
-  return slope_of(F{options}, first, second, variable);
-}
-
 // Adding runs of this many terms, and then the runs, keeps a long sum accurate.
 constexpr int64_t kPartnersPerRun = 256;
-constexpr int kMostColumns = 5;
+constexpr int kMostColumns = 5, kMostFields = 16;
+
+// Room for any formula's shape of dual numbers.
+template <typename T>
+struct DualShape {
+  alignas(64) T fields[kMostFields][kLaneCount<T>];
+};
+
+// A formula's two steps on dual numbers. A shape can cost more than the rest, so the loops below reuse it. They call
+// these through pointers, and so are compiled once for each type and not for each formula.
+template <typename T>
+struct DualFormula {
+  // The shape's slopes are along the column `variable`, or 0 if there is no such column.
+  void (*make_shape)(const PairOptions&, const Lanes<T>* columns, int variable, DualShape<T>& shape);
+  Lanes<T> (*slope)(const PairOptions&, const DualShape<T>& first, const DualShape<T>& second);
+
+  template <typename F>
+  explicit DualFormula(F) : make_shape(make_shape_by<F>), slope(slope_by<F>) {}
+
+ private:
+  template <typename F>
+  using Shape = typename F::template Shape<Dual<Lanes<T>>>;
+
+  template <typename F>
+  MYLIB_FLATTEN static void make_shape_by(const PairOptions& options, const Lanes<T>* columns, int variable,
+                                          DualShape<T>& shape) {
+    static_assert(sizeof(Shape<F>) <= sizeof(DualShape<T>));
+    Dual<Lanes<T>> row[F::kColumns];
+    for (int c = 0; c < F::kColumns; ++c) row[c] = {columns[c], Lanes<T>(variable == c ? 1 : 0)};
+    const Shape<F> made = F{options}.shape_of(row);
+    std::memcpy(&shape, &made, sizeof(made));
+  }
+
+  template <typename F>
+  MYLIB_FLATTEN static Lanes<T> slope_by(const PairOptions& options, const DualShape<T>& first,
+                                         const DualShape<T>& second) {
+    Shape<F> a, b;
+    std::memcpy(static_cast<void*>(&a), &first, sizeof(a));
+    std::memcpy(static_cast<void*>(&b), &second, sizeof(b));
+    return F{options}(a, b).slope;
+  }
+};
+
+// A vector of boxes of the side whose gradient is wanted, as a shape for each of their columns.
+template <typename T>
+class OwnBoxes {
+ public:
+  OwnBoxes(const DualFormula<T>& formula, const Pairs& pairs, bool are_first, const Lanes<T>* columns)
+      : formula_(formula), options_(pairs.options), are_first_(are_first) {
+    for (int c = 0; c < columns_of(pairs.formula); ++c) formula.make_shape(options_, columns, c, shapes_[c]);
+  }
+
+  Lanes<T> slope(int column, const DualShape<T>& partner) const {
+    return are_first_ ? formula_.slope(options_, shapes_[column], partner)
+                      : formula_.slope(options_, partner, shapes_[column]);
+  }
+
+ private:
+  const DualFormula<T>& formula_;
+  const PairOptions& options_;
+  const bool are_first_;
+  DualShape<T> shapes_[kMostColumns];
+};
+
+// The shapes of up to a vector of partners.
+template <typename T>
+void load_partners(const DualFormula<T>& formula, const Pairs& pairs, const T* rows, int64_t count,
+                   DualShape<T>& shape) {
+  Lanes<T> columns[kMostColumns];
+  load_boxes(rows, columns_of(pairs.formula), count, columns);
+  formula.make_shape(pairs.options, columns, -1, shape);
+}
 
 struct GradientLists {
   const BoxList &own, &partners;
@@ -106,22 +171,25 @@ GradientLists lists_for(const PairGradient& wanted, const Pairs& pairs) {
 }
 
 // For a box that has too few companions to fill a vector: its partners take the lanes.
-template <typename T, typename Slope>
-void fill_gradient_of_one(Slope slope, const Pairs& pairs, const PairGradient& wanted, int64_t entry, int64_t box) {
+template <typename T>
+void fill_gradient_of_one(const DualFormula<T>& formula, const Pairs& pairs, const PairGradient& wanted, int64_t entry,
+                          int64_t box) {
   using V = Lanes<T>;
   const int columns = columns_of(pairs.formula);
   const auto [own_list, partner_list] = lists_for(wanted, pairs);
   const T* upstream = static_cast<const T*>(wanted.upstream) + entry * wanted.entry_stride + box * wanted.own_stride;
-  V sides[2][kMostColumns];
+  V row[kMostColumns];
+  for (int c = 0; c < columns; ++c) row[c] = V(own_list.row<T>(entry, box, columns)[c]);
+  const OwnBoxes<T> own(formula, pairs, wanted.of_first, row);
+  DualShape<T> partners;
   double totals[kMostColumns] = {};
-  for (int c = 0; c < columns; ++c) sides[!wanted.of_first][c] = V(own_list.row<T>(entry, box, columns)[c]);
   for (int64_t j = 0; j < partner_list.count; j += kLaneCount<T>) {
     const int64_t count = lesser(kLaneCount<T>, partner_list.count - j);
-    load_boxes(partner_list.row<T>(entry, j, columns), columns, count, sides[wanted.of_first]);
+    load_partners(formula, pairs, partner_list.row<T>(entry, j, columns), count, partners);
     const V weight = gather_lanes(upstream + j * wanted.partner_stride, wanted.partner_stride, count);
     for (int c = 0; c < columns; ++c) {
       T terms[kLaneCount<T>];
-      store_lanes(terms, weight * slope(pairs.options, sides[0], sides[1], wanted.of_first ? c : columns + c));
+      store_lanes(terms, weight * own.slope(c, partners));
       totals[c] += std::accumulate(terms, terms + count, T(0));
     }
   }
@@ -129,24 +197,33 @@ void fill_gradient_of_one(Slope slope, const Pairs& pairs, const PairGradient& w
   for (int c = 0; c < columns; ++c) target[c] = static_cast<T>(totals[c]) * static_cast<T>(wanted.scale);
 }
 
-template <typename T, typename Slope>
-void fill_gradient(Slope slope, const Pairs& pairs, const PairGradient& wanted, int64_t entry, BoxSpan boxes) {
+template <typename T>
+void fill_gradient(const DualFormula<T>& formula, const Pairs& pairs, const PairGradient& wanted, int64_t entry,
+                   BoxSpan boxes) {
   using V = Lanes<T>;
   const int columns = columns_of(pairs.formula);
   const auto [own_list, partner_list] = lists_for(wanted, pairs);
   const int64_t partners = pairs.paired ? 1 : partner_list.count, end = boxes.begin + boxes.count;
-  V sides[2][kMostColumns], total[kMostColumns], run[kMostColumns];
-  V *own = sides[!wanted.of_first], *partner = sides[wanted.of_first];
+  V rows[kMostColumns], total[kMostColumns], run[kMostColumns];
+  DualShape<T> partner, next_partners = {};
   for (int64_t i = boxes.begin; i < end; i += kLaneCount<T>) {
     const T* upstream = static_cast<const T*>(wanted.upstream) + entry * wanted.entry_stride + i * wanted.own_stride;
-    load_boxes(own_list.row<T>(entry, i, columns), columns, end - i, own);
-    if (pairs.paired) load_boxes(partner_list.row<T>(entry, i, columns), columns, end - i, partner);
+    load_boxes(own_list.row<T>(entry, i, columns), columns, end - i, rows);
+    const OwnBoxes<T> own(formula, pairs, wanted.of_first, rows);
     for (int c = 0; c < columns; ++c) total[c] = run[c] = V(0);
     for (int64_t j = 0; j < partners; ++j) {
-      for (int c = 0; c < columns && !pairs.paired; ++c) partner[c] = V(partner_list.row<T>(entry, j, columns)[c]);
+      if (pairs.paired) {
+        load_partners(formula, pairs, partner_list.row<T>(entry, i, columns), end - i, partner);
+      } else {
+        const int64_t lane = j % kLaneCount<T>;
+        if (lane == 0)
+          load_partners(formula, pairs, partner_list.row<T>(entry, j, columns), partners - j, next_partners);
+        for (int field = 0; field < kMostFields; ++field)
+          store_lanes(partner.fields[field], V(next_partners.fields[field][lane]));
+      }
       const V weight = gather_lanes(upstream + j * wanted.partner_stride, wanted.own_stride, end - i);
       for (int c = 0; c < columns; ++c) {
-        run[c] = run[c] + weight * slope(pairs.options, sides[0], sides[1], wanted.of_first ? c : columns + c);
+        run[c] = run[c] + weight * own.slope(c, partner);
         if ((j + 1) % kPartnersPerRun == 0) total[c] = total[c] + run[c], run[c] = V(0);
       }
     }
@@ -182,10 +259,10 @@ void PairKernels<isa, T>::paired(const Pairs& pairs, BoxSpan rows, T* values) {
 
 template <Isa isa, typename T>
 void PairKernels<isa, T>::gradient(const Pairs& pairs, const PairGradient& wanted, int64_t entry, BoxSpan boxes) {
-  decltype(&slope_lanes<Iou, T>) slope = nullptr;
-  with_formula<T>(pairs.formula, pairs.options, [&](auto formula) { slope = slope_lanes<decltype(formula), T>; });
-  if (pairs.paired || 2 * boxes.count > kLaneCount<T>) return fill_gradient<T>(slope, pairs, wanted, entry, boxes);
-  for (int64_t i = 0; i < boxes.count; ++i) fill_gradient_of_one<T>(slope, pairs, wanted, entry, boxes.begin + i);
+  std::optional<DualFormula<T>> steps;
+  with_formula<T>(pairs.formula, pairs.options, [&](auto formula) { steps.emplace(formula); });
+  if (pairs.paired || 2 * boxes.count > kLaneCount<T>) return fill_gradient(*steps, pairs, wanted, entry, boxes);
+  for (int64_t i = 0; i < boxes.count; ++i) fill_gradient_of_one(*steps, pairs, wanted, entry, boxes.begin + i);
 }
 
 template struct PairKernels<kIsa, float>;

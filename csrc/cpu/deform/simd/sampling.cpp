@@ -112,6 +112,10 @@ struct Tap {
     }
   }
 
+  C10_ALWAYS_INLINE Tap(T* const* addresses, const T* shares) {
+    for (int i = 0; i < 4; ++i) corners[i] = addresses[i], weights[i] = V(shares[i]);
+  }
+
   C10_ALWAYS_INLINE V sample(int64_t channel) const {
     const auto at = [&](int corner) { return V::loadu(corners[corner] + channel); };
     return fmadd(weights[3], at(3), fmadd(weights[2], at(2), fmadd(weights[1], at(1), weights[0] * at(0))));
@@ -238,6 +242,33 @@ void scatter_narrow(Rows<const T> rows, int64_t channels, const TapCells<T>& cel
   }
 }
 
+// A sample of a depthwise layer, kept while the channels go through it in blocks.
+template <typename T>
+struct KeptSample {
+  const T* corners[4];
+  T weights[4];
+};
+
+// Adds `taps` samples of each pixel, in kVectors vectors from `channel` on. So few channels of the pixels nearby fit
+// the first-level cache, where the next pixel finds them again.
+template <int kVectors, typename T>
+C10_NOINLINE void sum_taps(const KeptSample<T>* samples, int64_t pixels, int64_t taps, int64_t channel,
+                           Rows<const T> weights, Rows<T> sums) {
+  for (int64_t pixel = 0; pixel < pixels; ++pixel) {
+    Vec<T> sum[kVectors];
+    for (int i = 0; i < kVectors; ++i) sum[i] = Vec<T>::loadu(sums[pixel] + channel + i * kLanes<T>);
+    for (int64_t index = 0; index < taps; ++index, ++samples) {
+      const Tap<const T> tap(samples->corners, samples->weights);
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) {
+        const int64_t first = channel + i * kLanes<T>;
+        sum[i] = fmadd(Vec<T>::loadu(weights[index] + first), tap.sample(first), sum[i]);
+      }
+    }
+    for (int i = 0; i < kVectors; ++i) sum[i].store(sums[pixel] + channel + i * kLanes<T>);
+  }
+}
+
 template <typename T>
 C10_ALWAYS_INLINE void add_to(T* target, const Vec<T>& value) {
   (Vec<T>::loadu(target) + value).store(target);
@@ -263,17 +294,26 @@ void DeformSamplingKernels<isa, T>::convolve_depthwise(const deform::Shape& shap
                                                        ChunkMap<const T> input, Rows<const T> weights, Rows<T> sums) {
   TapCells<T> cells;
   CornerAddresses<const T> corners(shape, tile, input, kZeros<T>, 0, shape.y.input);
-  const int64_t pixels = tile.pixels, channels = input.channels;
-  for (int64_t index = 0, taps = shape.taps(); index < taps; ++index) {
-    cells.template locate<Use::kValue>(shape, tile, index);
-    corners.find(cells);
-    for (int64_t pixel = 0; pixel < pixels; ++pixel) {
-      const Tap<const T> tap(cells, corners, pixel);
-      for (int64_t channel = 0; channel < channels; channel += kLanes<T>) {
-        T* sum = sums[pixel] + channel;
-        fmadd(Vec<T>::loadu(weights[index] + channel), tap.sample(channel), Vec<T>::loadu(sum)).store(sum);
+  constexpr int64_t kMostTaps = 25, kBlockBytes = 128, kBlock = kBlockBytes / sizeof(T);
+  KeptSample<T> samples[kMaxDepthwisePixels * kMostTaps];
+  const int64_t pixels = tile.pixels, channels = round_up(input.channels, kLanes<T>);
+  for (int64_t first = 0; first < shape.taps(); first += kMostTaps) {
+    const int64_t taps = lesser<int64_t>(kMostTaps, shape.taps() - first);
+    for (int64_t index = 0; index < taps; ++index) {
+      cells.template locate<Use::kValue>(shape, tile, first + index);
+      corners.find(cells);
+      for (int64_t pixel = 0; pixel < pixels; ++pixel) {
+        KeptSample<T>& sample = samples[pixel * taps + index];
+        for (int i = 0; i < 4; ++i)
+          sample.corners[i] = corners.at(i, pixel), sample.weights[i] = cells.weights[i][pixel];
       }
     }
+    int64_t channel = 0;
+    for (; channel + kBlock <= channels; channel += kBlock) {
+      sum_taps<kBlock / kLanes<T>>(samples, pixels, taps, channel, weights.from(first), sums);
+    }
+    for (; channel < channels; channel += kLanes<T>)
+      sum_taps<1>(samples, pixels, taps, channel, weights.from(first), sums);
   }
 }
 

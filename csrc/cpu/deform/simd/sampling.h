@@ -12,6 +12,7 @@
 namespace mylib::cpu {
 
 constexpr int64_t kMaxTilePixels = 128;
+constexpr int64_t kMaxDepthwisePixels = 32;  // in a tile
 constexpr int64_t kMaxChunkChannels = 128;
 
 // A chunk's last vector is whole, so it may run this many values past a pixel's channels, and past the map.

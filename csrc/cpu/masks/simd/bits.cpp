@@ -111,7 +111,9 @@ PixelBox pack_pixels(const MaskRows rows, uint64_t* bits, uint64_t* columns) {
       if (last_row - row + rest >= kWordPixels) {  // a whole word can be read without leaving the mask's memory
         word = word_of(pixels, value_bits) & ((uint64_t{1} << rest) - 1);
       } else {
-        for (int64_t i = 0; i < rest; ++i) word |= uint64_t{(pixels[i] & value_bits) != 0} << i;
+        Pixel padded[kWordPixels] = {};
+        std::memcpy(padded, pixels, rest * sizeof(Pixel));
+        word = word_of(padded, value_bits);
       }
       put(whole_words, word);
     }
@@ -154,6 +156,15 @@ int64_t BitKernels<isa>::count_shared(const uint64_t* a, int64_t a_stride, const
     for (; i < length; ++i) count += shared(i);
   }
   return count;
+}
+
+template <Isa isa>
+void BitKernels<isa>::count_shared_with_each(const uint64_t* mask, const uint64_t* others, int64_t words, int64_t count,
+                                             int32_t* __restrict shared) {
+  std::fill_n(shared, count, 0);
+  for (int64_t word = 0; word < words; ++word) {
+    for (int64_t i = 0; i < count; ++i) shared[i] += __builtin_popcountll(mask[word] & others[i * words + word]);
+  }
 }
 
 template <Isa isa>

@@ -52,6 +52,10 @@ struct BitKernels {
   static int64_t count_shared(const uint64_t* a, int64_t a_stride, const uint64_t* b, int64_t b_stride, int64_t length,
                               int64_t strips);
 
+  // The same between `words` words of `mask` and of each of `count` others, which follow each other.
+  static void count_shared_with_each(const uint64_t* mask, const uint64_t* others, int64_t words, int64_t count,
+                                     int32_t* shared);
+
   // Within `box`, turns marks of where a column changes into the column's pixels.
   static void fill_down(uint8_t* mask, int64_t width, const PixelBox& box);
 

@@ -15,6 +15,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "cpu/masks/simd/route_rows.h"
 
@@ -331,13 +332,15 @@ void RouteKernels<kSet, T>::backward(const RouteProblem<T>& problem, const Store
   ResultTaps<T> taps(problem);
   const Scratch<T> buffer(problem.width);
   std::vector<T> wide, narrow;
+  std::vector<char> is_read;
   for (int64_t task; tasks.next(task);) {
     const auto [result, owned] = problem.bands[task];
     const Window window = problem.windows[result];
     const int64_t count = window.width();
     taps.move_to(result);
 
-    wide.assign((owned.end - owned.first) * count, T(0));
+    wide.resize((owned.end - owned.first) * count);
+    is_read.assign(owned.end - owned.first, false);  // a result that shrinks its map skips most rows
     const PixelSpan readers = taps.rows_reading({owned.first + border, owned.end + border});
     for (int32_t y = readers.first; y < readers.end; ++y) {
       const Taps<T> row_taps = taps.row(y);
@@ -346,12 +349,15 @@ void RouteKernels<kSet, T>::backward(const RouteProblem<T>& problem, const Store
         const int32_t source_y = row_taps.pixel[k] - border;
         if (source_y < owned.first || source_y >= owned.end) continue;
         if (!row) row = read_row(grad, grad.offset(result, y, window.columns.first), count, buffer.data());
-        add_scaled(wide.data() + (source_y - owned.first) * count, row, row_taps.weight[k], count);
+        T* const sums = wide.data() + (source_y - owned.first) * count;
+        if (!std::exchange(is_read[source_y - owned.first], true)) std::fill_n(sums, count, T(0));
+        add_scaled(sums, row, row_taps.weight[k], count);
       }
     }
 
     const Taps<T>* columns = taps.columns() + (window.columns.first - taps.covered().first);
     for (int32_t y = owned.first; y < owned.end; ++y) {
+      if (!is_read[y - owned.first]) continue;
       const T* row = wide.data() + (y - owned.first) * count;
       narrow.assign(width + 2 * border, T(0));
       for (int64_t x = 0; x < count; ++x) {

@@ -59,8 +59,20 @@ template <Isa, typename T>
 struct RouteKernels {
   static void forward(const RouteProblem<T>& problem, const RouteOutput<T>& output, TaskQueue& tasks);
 
-  // Writes the bands of `grad_maps`, which is contiguous and has one map for each result.
+  // Writes the bands of `grad_maps`, which is contiguous, starts as zeros and has one map for each result.
   static void backward(const RouteProblem<T>& problem, const StoredMaps& grad, T* grad_maps, TaskQueue& tasks);
+};
+
+// For whole results that share their taps, without `coefficients`.
+template <Isa, typename T>
+struct RouteStackKernels {
+  static int64_t stack_size();
+
+  // A band's index counts stacks. kCounts adds to int64 [bands, stack_size(), 2].
+  static void forward(const RouteProblem<T>& problem, const RouteOutput<T>& output, TaskQueue& tasks);
+
+  // Does what RouteArgmaxKernels does.
+  static void label(const RouteProblem<T>& problem, int64_t* labels, TaskQueue& tasks);
 };
 
 template <Isa, typename T>

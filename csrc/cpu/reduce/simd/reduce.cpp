@@ -3,6 +3,8 @@
 // Rows shorter than a vector go to short_runs.h.
 #include "cpu/reduce/simd/reduce.h"
 
+#include <c10/util/bit_cast.h>
+
 #include "cpu/base/simd/prefetch.h"
 #include "cpu/base/simd/vec.h"
 
@@ -162,6 +164,28 @@ C10_NOINLINE Key best_of_raw_extremes(Ranking<Key> ranking, const Key* run, int6
   return best;
 }
 
+// Before AVX-512 only doubles, and not their 64-bit keys, have an instruction for the extremes. It cannot rank NaN or
+// the two zeros, so a run that may hold a NaN, or whose extreme is 0, gives 0.
+template <bool kLargest>
+C10_NOINLINE double extreme_of_doubles(const double* run, int64_t length) {
+  using V = Vec<double>;
+  const auto better = [](auto a, auto b) { return kLargest ? greater(a, b) : lesser(a, b); };
+  V best[4], sums[4];
+  for (int i = 0; i < 4; ++i) sums[i] = best[i] = V::loadu(run + length - (i + 1) * V::size());
+  for (int64_t start = 0; start + 4 * V::size() < length; start += 4 * V::size()) {
+    prefetch(run + start, 2048 / sizeof(double), 4 * V::size());
+    for (int i = 0; i < 4; ++i) {
+      const V values = V::loadu(run + start + i * V::size());
+      best[i] = better(best[i], values), sums[i] = sums[i] + values;
+    }
+  }
+  double extremes[V::size()], totals[V::size()];
+  better(better(best[0], best[1]), better(best[2], best[3])).store(extremes);
+  ((sums[0] + sums[1]) + (sums[2] + sums[3])).store(totals);
+  for (int i = 1; i < V::size(); ++i) extremes[0] = better(extremes[0], extremes[i]), totals[0] += totals[i];
+  return totals[0] == totals[0] ? extremes[0] : 0;
+}
+
 template <typename Order, typename Key>
 void fold_along_runs(Order order, ReduceBlock block, const Key* input, Key* __restrict best) {
   const int64_t length = block.run.size;
@@ -176,6 +200,13 @@ void fold_along_runs(Order order, ReduceBlock block, const Key* input, Key* __re
           best[lane] = larger(best[lane], key);
           continue;
         }
+      }
+    }
+    if constexpr (std::is_same_v<Order, Ranking<Key>> && sizeof(Key) == 8 && kIsa == Isa::kAvx2) {
+      const auto find = order.flip ? extreme_of_doubles<false> : extreme_of_doubles<true>;
+      if (const double extreme = length >= 2 * kStrip<Key> ? find(reinterpret_cast<const double*>(run), length) : 0) {
+        best[lane] = larger(best[lane], order.key(c10::bit_cast<Key>(extreme)));
+        continue;
       }
     }
     best[lane] = length >= 4 * kStrip<Key> ? fold_by_strips(order, run, length, best[lane])

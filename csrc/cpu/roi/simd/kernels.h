@@ -57,7 +57,7 @@ struct RoiTask {
   roi::Options options;
   int64_t rows, columns;  // of bins
   roi::Span channels;     // of the pooled tensor
-  roi::Span bins;         // all, but for position-sensitive planes at most a vector's worth
+  roi::Span bins;         // all, but for position-sensitive planes or tiles at most a vector's worth
   bool rows_in_lanes;     // planes only: the task has one channel, and a vector holds rows of bins
 
   void* image;  // features of type `dtype`, or their gradient of type T
@@ -119,6 +119,13 @@ struct RoiPlaneKernels {
 // The same for the position-sensitive operators.
 template <Isa, typename T>
 struct RoiSensitivePlaneKernels {
+  static void pool(const RoiTask<T>& task, Workspace<T>& workspace);
+  static void spread(const RoiTask<T>& task, Workspace<T>& workspace);
+};
+
+// The same through a tile of one bin's planes, for contiguous images.
+template <Isa, typename T>
+struct RoiSensitiveTileKernels {
   static void pool(const RoiTask<T>& task, Workspace<T>& workspace);
   static void spread(const RoiTask<T>& task, Workspace<T>& workspace);
 };

@@ -5,6 +5,7 @@
 // reverse. A block is one row of bins in several channels or, when channels are few, several rows in one channel.
 #pragma once
 
+#include "cpu/base/simd/prefetch.h"
 #include "cpu/roi/simd/kernels.h"
 #include "cpu/roi/simd/reducers.h"
 
@@ -123,6 +124,12 @@ class LinePooler : public LineBuffers<T> {
         int64_t starts[kLargestGroup<T>];
         for (int i = 0; i < n(); ++i) starts[i] = runs.first[first + i];
         for (int64_t lane = 0; lane < block.lanes; ++lane) {
+          // The rows are short and far apart, so the hardware does not fetch the next block's ahead.
+          if (block.row + lane + L < task.rows) {
+            const int64_t length = std::min<int64_t>(starts[n() - 1] - starts[0], n() * L) + L;
+            for (const Tap<T> tap : roi.list(block.row + lane + L))
+              prefetch(image, block.offset + tap.index * row_stride + starts[0], std::max<int64_t>(length, 0));
+          }
           reduce<n()>(reducer, roi.list(block.row + lane), squares + lane * L, L * L,
                       [&](auto& state, Tap<T> tap, int i) {
                         if constexpr (Reducer::kParts == 2) reducer.first_pixel = starts[i];

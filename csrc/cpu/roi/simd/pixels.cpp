@@ -16,22 +16,6 @@ namespace {
 constexpr int64_t kBinsPerRound = 64;
 constexpr int64_t kMostVectors = 8;
 
-// The pixels of a bin: each tapped column of each tapped row. A rotated bin is one row, in which columns run on.
-template <typename T>
-struct BinTaps {
-  Items<Tap<T>> rows, columns;
-  uint32_t width;
-
-  int64_t size() const { return rows.size() * columns.size(); }
-
-  template <typename Visit>
-  C10_ALWAYS_INLINE void for_each(Visit&& visit) const {
-    for (const Tap<T> y : rows) {
-      for (const Tap<T> x : columns) visit(Tap<T>{y.index * width + x.index, y.weight * x.weight});
-    }
-  }
-};
-
 template <typename T>
 using Round = c10::function_ref<void(const RoiTaps<T>&, int64_t, Items<BinTaps<T>>)>;
 

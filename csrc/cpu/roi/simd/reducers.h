@@ -14,6 +14,22 @@
 namespace mylib::cpu {
 inline namespace CPU_CAPABILITY {
 
+// The pixels of a bin: each tapped column of each tapped row. A rotated bin is one row, in which columns run on.
+template <typename T>
+struct BinTaps {
+  Items<Tap<T>> rows, columns;
+  uint32_t width;
+
+  int64_t size() const { return rows.size() * columns.size(); }
+
+  template <typename Visit>
+  C10_ALWAYS_INLINE void for_each(Visit&& visit) const {
+    for (const Tap<T> y : rows) {
+      for (const Tap<T> x : columns) visit(Tap<T>{y.index * width + x.index, y.weight * x.weight});
+    }
+  }
+};
+
 template <typename T>
 struct Sum {
   using State = Vec<T>;

@@ -1,6 +1,6 @@
-// A query is handled in two steps. The first is vectorised over its samples, and turns each into the addresses and
-// weights of four corners; a corner outside its level points at a row of zeros, so nothing branches. The second is
-// vectorised over channels, and runs through those corners.
+// A few queries at a time are handled in two steps. The first is vectorised over their samples, and turns each into the
+// addresses and weights of four corners; a corner outside its level points at a row of zeros, so nothing branches. The
+// second is vectorised over channels, and runs through those corners.
 //
 // In the value tensor, one head's pixels lie a multiple of 512 bytes or so apart, and so share few cache sets. A task
 // that will read each pixel several times therefore first packs its head.
@@ -26,7 +26,7 @@ namespace mylib::cpu {
 namespace {
 
 constexpr int64_t kQueriesAhead = 4;
-constexpr int64_t kMostScalarChannels = 3;  // that are copied faster one by one than as part of a vector
+constexpr int64_t kSamplesPerBlock = 64;
 // Reads of each pixel by one task. Those of less than a vector are slow, and a packed pixel is padded.
 constexpr int64_t kReadsWorthPacking = 8, kPartialReadsWorthPacking = 2;
 
@@ -59,6 +59,8 @@ Scratch<T> zeros(int64_t count) {
 
 template <typename T, typename Target, typename Source>
 C10_ALWAYS_INLINE void copy_row(Target* target, const Source* source, int64_t depth) {
+  // So many channels are copied faster one by one than as part of a vector.
+  constexpr int64_t kMostScalarChannels = std::is_same_v<Target, T> ? 3 : 7;
   if (depth > kMostScalarChannels) return convert_row<T>(target, source, depth);
   for (int64_t i = 0; i < kMostScalarChannels; ++i) {
     if (i < depth) target[i] = static_cast<T>(source[i]);
@@ -97,31 +99,39 @@ struct PixelMap {
   uintptr_t first, pitch, outside;  // pixel 0; bytes to the next; a row of zeros
 };
 
-// The corners of the samples of one query and head.
+// The corners of some samples of a block of queries, in one head.
 template <typename T>
 class Taps {
  public:
-  explicit Taps(const AttentionProblem<T>& problem)
-      : problem_(problem), addresses_(4 * capacity()), shares_(6 * capacity()), levels_(3 * capacity()) {
-    for (int64_t sample = 0; sample < capacity(); ++sample) {
-      const AttentionLevel& level = problem.levels[sample / problem.sizes.points];
-      levels_[sample] = level.width;
-      levels_[capacity() + sample] = level.height;
-      levels_[2 * capacity() + sample] = level.first_pixel;
+  // Each query has its samples from `begin` to `end`.
+  Taps(const AttentionProblem<T>& problem, int64_t begin, int64_t end)
+      : problem_(problem),
+        begin_(begin),
+        samples_(end - begin),
+        queries_(std::min(ceil_div(kSamplesPerBlock, samples_), problem.sizes.queries)),
+        addresses_(4 * capacity()),
+        shares_(9 * capacity()),
+        levels_(3 * capacity()) {
+    for (int64_t i = 0; i < capacity(); ++i) {
+      const AttentionLevel& level = problem.levels[(begin + i % samples_) / problem.sizes.points];
+      levels_[i] = level.width;
+      levels_[capacity() + i] = level.height;
+      levels_[2 * capacity() + i] = level.first_pixel;
     }
   }
 
-  // Finds the samples from `begin` to `end` of the query whose first sample in the tensors is `first`.
-  C10_NOINLINE void locate(PixelMap map, int64_t first, int64_t begin, int64_t end) {
-    const int64_t n = capacity(), ahead = kQueriesAhead * problem_.sizes.heads * n;
-    const T *locations = problem_.locations + 2 * first, *weights = problem_.weights + first;
-    prefetch(locations + 2 * begin, 2 * ahead, 2 * (end - begin));
-    prefetch(weights + begin, ahead, end - begin);
+  int64_t block_size() const { return queries_; }
+
+  // Finds the samples of `queries` queries. The first one's start at `first` in the tensors.
+  C10_NOINLINE void locate(PixelMap map, int64_t first, int64_t queries) {
+    const int64_t n = capacity(), count = queries * samples_;
+    T *const locations = shares_.data() + 6 * n, *const weights = shares_.data() + 8 * n;
+    collect(first + begin_, queries, locations, weights);
     uintptr_t* addresses = addresses_.data();
     T* shares = shares_.data();
     const int32_t* levels = levels_.data();
     MYLIB_INDEPENDENT_ITERATIONS
-    for (int64_t i = begin; i < end; ++i) {
+    for (int64_t i = 0; i < count; ++i) {
       const int32_t width = levels[i], height = levels[n + i];
       const auto cell = bilinear::Cell<T>::at_normalized(locations[2 * i + 1], locations[2 * i], height, width);
       // Counted from the bottom right corner, whose number is never negative if any corner is inside.
@@ -143,25 +153,41 @@ class Taps {
   struct View {
     const uintptr_t* addresses;
     const T* shares;
-    int64_t count;
+    int64_t count, pitch;
 
     template <typename Stored>
     Stored* pixel(int64_t sample, int corner) const {
-      return reinterpret_cast<Stored*>(addresses[corner * count + sample]);
+      return reinterpret_cast<Stored*>(addresses[corner * pitch + sample]);
     }
-    Vec<T> weight(int64_t sample, int corner) const { return Vec<T>(shares[corner * count + sample]); }
+    Vec<T> weight(int64_t sample, int corner) const { return Vec<T>(shares[corner * pitch + sample]); }
     Vec<T> right(int64_t sample) const { return weight(sample, 4); }
     Vec<T> down(int64_t sample) const { return weight(sample, 5); }
   };
 
-  View view() const { return {addresses_.data(), shares_.data(), capacity()}; }
+  // Of one query of the block.
+  View view(int64_t query) const {
+    return {addresses_.data() + query * samples_, shares_.data() + query * samples_, samples_, capacity()};
+  }
   T width(int64_t sample) const { return levels_[sample]; }
   T height(int64_t sample) const { return levels_[capacity() + sample]; }
 
  private:
-  int64_t capacity() const { return problem_.sizes.samples(); }
+  int64_t capacity() const { return queries_ * samples_; }
+
+  // In the tensors, the other heads lie between a head's queries.
+  C10_ALWAYS_INLINE void collect(int64_t first, int64_t queries, T* __restrict locations, T* __restrict weights) const {
+    const int64_t samples = samples_, stride = problem_.sizes.heads * problem_.sizes.samples();
+    for (int64_t query = 0; query < queries; ++query, first += stride, locations += 2 * samples, weights += samples) {
+      const T *where = problem_.locations + 2 * first, *attention = problem_.weights + first;
+      prefetch(where, 2 * queries * stride, 2 * samples);
+      prefetch(attention, queries * stride, samples);
+      copy_row<T>(locations, where, 2 * samples);
+      copy_row<T>(weights, attention, samples);
+    }
+  }
 
   const AttentionProblem<T>& problem_;
+  const int64_t begin_, samples_, queries_;
   Scratch<uintptr_t> addresses_;
   Scratch<T> shares_;
   Scratch<int32_t> levels_;
@@ -243,20 +269,21 @@ void AttentionKernels<isa, T>::forward(const AttentionProblem<T>& problem, HeadR
   const int64_t depth = round_up(sizes.depth, kLanes<T>);
   const int64_t reads = 4 * sizes.queries * sizes.samples() / problem.parts;
   const bool packs = reads >= (sizes.depth < kLanes<T> ? kPartialReadsWorthPacking : kReadsWorthPacking) * sizes.pixels;
-  const Scratch<T> outside = zeros<T>(depth), sums(depth);
+  Taps<T> taps(problem, 0, sizes.samples());
+  const Scratch<T> outside = zeros<T>(depth), sums(taps.block_size() * depth);
   const Scratch<T> packed = !packs                 ? Scratch<T>()
                             : depth == sizes.depth ? Scratch<T>(sizes.pixels * depth)
                                                    : zeros<T>(sizes.pixels * depth);
-  Taps<T> taps(problem);
   for (int64_t number; tasks.next(number);) {
     const Task task(sizes, problem.parts, sizes.queries, number);
     const auto attend = [&](const auto* pixels, int64_t stride, int64_t readable) {
       using Stored = std::decay_t<decltype(*pixels)>;
       const PixelMap map{address_of(pixels), stride * sizeof(Stored), address_of(outside.data())};
-      for (int64_t query = task.begin; query < task.end; ++query) {
-        taps.locate(map, task.first_sample(sizes, query), 0, sizes.samples());
-        sum_samples<T, Stored>(taps.view(), readable, sums.data());
-        write_rows(problem, task, output, query, 1, sums.data(), depth);
+      for (int64_t query = task.begin; query < task.end; query += taps.block_size()) {
+        const int64_t count = std::min(taps.block_size(), task.end - query);
+        taps.locate(map, task.first_sample(sizes, query), count);
+        for (int64_t i = 0; i < count; ++i) sum_samples<T, Stored>(taps.view(i), readable, &sums[i * depth]);
+        write_rows(problem, task, output, query, count, sums.data(), depth);
       }
     };
     if (packs) {
@@ -275,9 +302,8 @@ void AttentionKernels<isa, T>::backward(const AttentionProblem<T>& problem, Head
                                         T* grad_locations, T* grad_weights, TaskQueue& tasks) {
   const AttentionSizes& sizes = problem.sizes;
   const int64_t depth = round_up(sizes.depth, kLanes<T>), pitch = 2 * depth;
-  const Scratch<T> outside = zeros<T>(pitch), upstream = zeros<T>(depth), packed(sizes.pixels * pitch);
+  const Scratch<T> outside = zeros<T>(pitch), packed(sizes.pixels * pitch);
   const PixelMap map{address_of(packed.data()), pitch * sizeof(T), address_of(outside.data())};
-  Taps<T> taps(problem);
   for (int64_t number; tasks.next(number);) {
     const Task task(sizes, problem.parts, sizes.levels, number);
     const int64_t first_pixel = problem.levels[task.begin].first_pixel;
@@ -287,19 +313,25 @@ void AttentionKernels<isa, T>::backward(const AttentionProblem<T>& problem, Head
     T* rows = packed.data() + first_pixel * pitch;
     std::memset(rows, 0, pixels * pitch * sizeof(T));
     read_rows(problem, task, problem.value, first_pixel, pixels, rows, pitch);
-    for (int64_t query = 0; query < sizes.queries; ++query) {
-      const int64_t first = task.first_sample(sizes, query), ahead = kQueriesAhead * sizes.heads * sizes.samples();
-      prefetch(grad_locations + 2 * (first + begin), 2 * ahead, 2 * (end - begin));
-      prefetch(grad_weights + first + begin, ahead, end - begin);
-      taps.locate(map, first, begin, end);
-      read_rows(problem, task, grad, query, 1, upstream.data(), depth);
-      const auto view = taps.view();
-      for (int64_t sample = begin; sample < end; ++sample) {
-        const auto dot = backpropagate<T>(view, sample, upstream.data(), depth);
-        const T attention = problem.weights[first + sample];
-        grad_weights[first + sample] = sum_of_lanes(dot.value);
-        grad_locations[2 * (first + sample)] = sum_of_lanes(dot.slope_x) * attention * taps.width(sample);
-        grad_locations[2 * (first + sample) + 1] = sum_of_lanes(dot.slope_y) * attention * taps.height(sample);
+    Taps<T> taps(problem, begin, end);
+    const Scratch<T> upstream = zeros<T>(taps.block_size() * depth);
+    for (int64_t query = 0; query < sizes.queries; query += taps.block_size()) {
+      const int64_t count = std::min(taps.block_size(), sizes.queries - query);
+      read_rows(problem, task, grad, query, count, upstream.data(), depth);
+      taps.locate(map, task.first_sample(sizes, query), count);
+      for (int64_t i = 0; i < count; ++i) {
+        const auto view = taps.view(i);
+        const int64_t first = task.first_sample(sizes, query + i) + begin,
+                      ahead = kQueriesAhead * sizes.heads * sizes.samples();
+        prefetch(grad_locations + 2 * first, 2 * ahead, 2 * view.count);
+        prefetch(grad_weights + first, ahead, view.count);
+        for (int64_t sample = 0; sample < view.count; ++sample) {
+          const auto dot = backpropagate<T>(view, sample, &upstream[i * depth], depth);
+          const T attention = problem.weights[first + sample];
+          grad_weights[first + sample] = sum_of_lanes(dot.value);
+          grad_locations[2 * (first + sample)] = sum_of_lanes(dot.slope_x) * attention * taps.width(sample);
+          grad_locations[2 * (first + sample) + 1] = sum_of_lanes(dot.slope_y) * attention * taps.height(sample);
+        }
       }
     }
     write_rows(problem, task, grad_value, first_pixel, pixels, rows + depth, pitch);

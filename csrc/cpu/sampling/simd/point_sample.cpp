@@ -5,14 +5,20 @@
 // go through that loop harmlessly at offset 0, and are put right one by one. A small map is mostly edge, so it comes
 // with a border of zeros.
 //
+// Channels take the lanes instead where they are adjacent, or where points are few or mostly at the edge.
+//
 // For the input's gradient a task owns its maps, and for the points' gradient its points, so neither needs atomics.
 #include "cpu/sampling/simd/point_sample.h"
 
+#include <c10/util/bit_cast.h>
+
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "common/bilinear.h"
 #include "cpu/base/simd/prefetch.h"
+#include "cpu/base/simd/transpose.h"
 #include "cpu/base/simd/vec.h"
 
 namespace mylib::cpu {
@@ -192,6 +198,58 @@ class alignas(64) Chunk {
   const int64_t row_stride_, column_stride_;
 };
 
+// One point's cell. A corner off the map is read at offset 0, and then cleared.
+template <typename T>
+struct PointCorners {
+  using Bits = at::vec::int_same_size_t<T>;
+  int32_t offsets[4];
+  Bits kept[4];
+  T weights[4];
+
+  C10_ALWAYS_INLINE void locate(const PointProblem<T>& problem, const T* point) {
+    const auto cell = bilinear::Cell<T>::at_normalized(point[1], point[0], problem.height, problem.width);
+    for (int k = 0; k < 4; ++k) {
+      kept[k] = -Bits{cell.has_corner(k, problem.height, problem.width)};
+      offsets[k] =
+          (int64_t{cell.top + k / 2} * problem.row_stride + int64_t{cell.left + k % 2} * problem.column_stride) &
+          kept[k];
+      weights[k] = cell.weight(k, T(1));
+    }
+  }
+
+  // `read(offset)` gives a vector of channels.
+  template <typename Read>
+  C10_ALWAYS_INLINE Vec<T> sample(Read read) const {
+    const auto corner = [&](int k) { return read(offsets[k]) & at::vec::cast<T>(Vec<Bits>(kept[k])); };
+    Vec<T> sum = Vec<T>(weights[0]) * corner(0);
+    for (int k = 1; k < 4; ++k) sum = fmadd(Vec<T>(weights[k]), corner(k), sum);
+    return sum;
+  }
+};
+
+// Writes a vector for each of `count` points, from `lanes` maps that are `stride` apart.
+template <typename T, typename Stored>
+C10_NOINLINE void sample_channels(const PointCorners<T>* points, int64_t count, const Stored* maps, int64_t stride,
+                                  int64_t lanes, T* vectors) {
+  const auto sample_all = [&](auto read) {
+    for (int64_t i = 0; i < count; ++i) points[i].sample(read).store(vectors + i * kLanes<T>);
+  };
+  if (stride == 1) return sample_all([&](int64_t offset) { return load_as<T>(maps + offset, lanes); });
+  int64_t starts[kLanes<T>];
+  for (int64_t lane = 0; lane < kLanes<T>; ++lane) starts[lane] = std::min(lane, lanes - 1) * stride;
+  sample_all([&](int64_t offset) {
+    // As a vector of the compiler's, which it fills in a register. An array would go through memory, and stall.
+    typedef std::conditional_t<sizeof(Stored) == 2, uint16_t, T> Bits;
+    typedef Bits Lanes __attribute__((vector_size(kLanes<T> * sizeof(Stored))));
+    Lanes values = {};
+#pragma GCC unroll 16
+    for (int64_t lane = 0; lane < kLanes<T>; ++lane) values[lane] = c10::bit_cast<Bits>(maps[starts[lane] + offset]);
+    Stored stored[kLanes<T>];
+    std::memcpy(stored, &values, sizeof(stored));
+    return load_as<T>(stored);
+  });
+}
+
 // Calls `body(first_point, count)` for each chunk of a task, once `chunk` holds it.
 template <typename T, typename Body>
 C10_ALWAYS_INLINE void for_chunks(const PointProblem<T>& problem, const Task<T>& task, Chunk<T>& chunk, Body body) {
@@ -239,6 +297,31 @@ void PointKernels<kSet, T>::forward(const PointProblem<T>& problem, void* output
       });
     }
   });
+}
+
+template <Isa kSet, typename T>
+void PointKernels<kSet, T>::forward_by_channels(const PointProblem<T>& problem, void* output, TaskQueue& tasks) {
+  constexpr int64_t kPointsAtOnce = 64;
+  PointCorners<T> points[kPointsAtOnce];
+  alignas(64) T vectors[kPointsAtOnce * kLanes<T>];
+  for (int64_t number; tasks.next(number);) {
+    const Task<T> task(problem, number);
+    for (int64_t first = task.first_point; first < task.end_point; first += kPointsAtOnce) {
+      const int64_t count = std::min(kPointsAtOnce, task.end_point - first);
+      const T* where = problem.points + 2 * (task.image * problem.point_count + first);
+      for (int64_t i = 0; i < count; ++i) points[i].locate(problem, where + 2 * i);
+      with_stored_type<T>(problem.dtype, [&](auto stored) {
+        using Stored = decltype(stored);
+        for (int64_t c = task.first_channel; c < task.end_channel; c += kLanes<T>) {
+          const int64_t lanes = std::min(kLanes<T>, task.end_channel - c);
+          sample_channels(points, count, map_of<Stored>(problem, task.image, c), problem.channel_stride, lanes,
+                          vectors);
+          Stored* samples = static_cast<Stored*>(output) + samples_of(problem, task.image, c) + first;
+          lanes_to_rows(vectors, count, samples, problem.point_count, lanes);
+        }
+      });
+    }
+  }
 }
 
 template <Isa kSet, typename T>

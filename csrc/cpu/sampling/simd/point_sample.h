@@ -36,6 +36,9 @@ template <Isa, typename T>
 struct PointKernels {
   static void forward(const PointProblem<T>& problem, void* output, TaskQueue& tasks);
 
+  // The same values, with channels in the lanes. There must be no border.
+  static void forward_by_channels(const PointProblem<T>& problem, void* output, TaskQueue& tasks);
+
   // A task must hold all the points.
   static void input_gradient(const PointProblem<T>& problem, const void* grad, T* result, TaskQueue& tasks);
 
