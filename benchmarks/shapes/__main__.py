@@ -8,7 +8,6 @@ import statistics
 import sys
 import time
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -18,7 +17,7 @@ from benchmarks.shapes.draws import DRAWS, trial_of
 from benchmarks.table import figure, markdown
 
 SHORTEST_JUDGED_S, MOST_SLOWDOWN = 50e-6, 1.1
-FIRST_LOOK_S, SECOND_LOOK_S = 0.004, 0.06
+FIRST_LOOK_S, LATER_LOOKS_S = 0.004, (0.06, 1.0)
 
 
 @dataclass(frozen=True)
@@ -51,11 +50,22 @@ def time_in_turns(label: str, trial: Trial, duration: float) -> Timing:
     return Timing(label, *map(min, zip(*turns, strict=True)))
 
 
-def measure(operator: str, seed: int) -> Timing:
+def measure(operator: str, seed: int, duration: float) -> Timing:
     trial = trial_of(operator, seed)
-    look = partial(time_in_turns, f"{operator}, seed {seed}: {trial.description}", trial)
-    timing = look(FIRST_LOOK_S)
-    return look(SECOND_LOOK_S) if timing.is_slow else timing
+    return time_in_turns(f"{operator}, seed {seed}: {trial.description}", trial, duration)
+
+
+def measure_all(operator: str, seeds: range) -> list[Timing]:
+    """A call that seems to lose is timed again later, since other work can slow a machine for seconds on end."""
+    timings = {seed: measure(operator, seed, FIRST_LOOK_S) for seed in seeds}
+    for duration in LATER_LOOKS_S:
+        for seed, earlier in timings.items():
+            if earlier.is_slow:
+                later = measure(operator, seed, duration)
+                timings[seed] = Timing(
+                    later.label, min(earlier.ours, later.ours), min(earlier.reference, later.reference)
+                )
+    return list(timings.values())
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -74,7 +84,7 @@ def main(argv: list[str] | None = None) -> int:
     summary, worst, slow = [], [], 0
     for operator in options.operators or DRAWS:
         print(operator, file=sys.stderr)
-        timings = [measure(operator, options.seed + index) for index in range(options.count)]
+        timings = measure_all(operator, range(options.seed, options.seed + options.count))
         judged = sorted((t for t in timings if t.reference > SHORTEST_JUDGED_S), key=lambda timing: timing.speedup)
         losses = sum(timing.is_slow for timing in judged)
         median = statistics.median(timing.speedup for timing in timings)

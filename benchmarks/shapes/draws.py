@@ -2,10 +2,10 @@
 
 import torch
 
-from benchmarks.shapes import boxes, features, masks
+from benchmarks.shapes import assignment, boxes, features, masks
 from benchmarks.shapes.dice import Dice, TooLargeError, Trial
 
-DRAWS = features.DRAWS | boxes.DRAWS | masks.DRAWS
+DRAWS = features.DRAWS | boxes.DRAWS | assignment.DRAWS | masks.DRAWS
 
 
 def trial_of(operator: str, seed: int) -> Trial:

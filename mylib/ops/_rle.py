@@ -1,7 +1,8 @@
 """COCO's run-length encoding of binary masks.
 
 The operators behind these functions hold the counts of all masks in one row, as uint8 characters or int64 lengths,
-beside [N, 2] spans that say where each mask's counts start and end.
+beside [N, 2] spans that say where each mask's counts start and end. Compressed counts usually take a quicker way to
+and from them, as lines of text.
 """
 
 import re
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from mylib.ops._definition import through_the_cpu
 from mylib.ops._polygons import PolygonReader, as_list, as_tensor, spans_between
@@ -28,11 +30,15 @@ def encode_rle(masks: Tensor, compressed: bool = True) -> list[dict[str, Any]]:
         masks: [N, H, W], bool or of any other dtype with non-zero as set.
         compressed: give the counts as bytes of ASCII, which `.decode()` makes fit for JSON, and not as a list of ints.
     """
-    counts, spans = torch.ops.mylib._encode_rle(masks, compressed)
-    values = _bytes_of(counts) if compressed else counts.tolist()
+    parts: Sequence[Any]
+    if compressed and not is_compiling():
+        parts = torch.ops.mylib._encode_rle_lines(masks).encode().split()
+    else:
+        counts, spans = torch.ops.mylib._encode_rle(masks, compressed)
+        values = bytes(counts.tolist()) if compressed else counts.tolist()
+        parts = [values[start:end] for start, end in spans.tolist()]
     _, height, width = masks.shape
-    bounds = iter(spans.flatten().tolist())
-    return [{"size": [height, width], "counts": values[start:end]} for start, end in zip(bounds, bounds, strict=True)]
+    return [{"size": [height, width], "counts": part} for part in parts]
 
 
 def decode_rle(rles: Iterable[Mapping[str, Any] | Sequence[Any]], size: Sequence[int] | None = None) -> Tensor:
@@ -48,12 +54,12 @@ def decode_rle(rles: Iterable[Mapping[str, Any] | Sequence[Any]], size: Sequence
         ValueError: for counts that are malformed, negative or do not add up to H × W, for a polygon with an odd count
             of numbers or one that is not finite, for a size above 2³¹ pixels, and for more than 2³⁴ pixels in all.
     """
-    if isinstance(rles, (Mapping, str, bytes)) or not isinstance(rles, Iterable):
+    if type(rles) is not list and (isinstance(rles, (Mapping, str, bytes)) or not isinstance(rles, Iterable)):
         raise TypeError(f"decode_rle: rles must be a list of masks, got {type(rles).__name__}; for one, pass [rle]")
     expected = None if size is None else _read_size(size, "size")
     entries: list[Any] = list(rles)
-    if uniform := _as_one_text(entries):
-        return _draw(*uniform, torch.uint8, _common_size(entries[0]["size"], expected, 0))
+    if not is_compiling() and (lines := _as_lines(entries)):
+        return torch.ops.mylib._decode_rle_lines(lines, _common_size(entries[0]["size"], expected, 0))
     counts: dict[int, bytes | array[int]] = {}
     for index, rle in enumerate(entries):
         if isinstance(rle, (dict, Mapping)) and "size" in rle and "counts" in rle:  # dict is the quick test
@@ -84,32 +90,24 @@ def decode_rle(rles: Iterable[Mapping[str, Any] | Sequence[Any]], size: Sequence
     return masks
 
 
-def _as_one_text(entries: list[Any]) -> tuple[bytearray, list[Any]] | None:
-    """The joined counts and their parts, if all are compressed and of one size. Small masks would notice a loop."""
-    if set(map(type, entries)) != {dict} or type(size := entries[0].get("size")) is not list:
+def _as_lines(entries: list[Any]) -> bytes | None:
+    """The counts, if they are all compressed, of one type and for one size. Anything else needs a closer look."""
+    if not entries or type(entries[0]) is not dict or type(size := entries[0].get("size")) is not list:
         return None
     try:
         texts = [rle["counts"] for rle in entries if rle["size"] == size]
-    except (KeyError, ValueError):  # The latter is from a size that is an array.
+        lines = b"\n".join(texts) if set(map(type, texts)) == {bytes} else "\n".join(texts).encode()
+    except (LookupError, TypeError, ValueError):
         return None
-    if len(texts) < len(entries):
-        return None
-    kinds = set(map(type, texts))
-    if kinds == {bytes}:
-        return bytearray().join(texts), texts
-    return (bytearray(text, "ascii"), texts) if kinds == {str} and (text := "".join(texts)).isascii() else None
-
-
-def _draw(joined: bytearray, parts: list[Any], dtype: torch.dtype, size: list[int]) -> Tensor:
-    bounds = array("q", [*accumulate(map(len, parts), initial=0)])
-    return torch.ops.mylib._decode_rle(as_tensor(joined, dtype), spans_between(bounds), size)
+    return lines if len(texts) == len(entries) == lines.count(b"\n") + 1 else None
 
 
 def _draw_runs(parts: "list[bytes | array[int]]", size: list[int]) -> Tensor:
     compressed = any(isinstance(part, bytes) for part in parts)
     if compressed:
         parts = [part if isinstance(part, bytes) else _compress(part) for part in parts]
-    return _draw(bytearray().join(parts), parts, torch.uint8 if compressed else torch.int64, size)
+    counts = as_tensor(bytearray().join(parts), torch.uint8 if compressed else torch.int64)
+    return torch.ops.mylib._decode_rle(counts, spans_between(array("q", accumulate(map(len, parts), initial=0))), size)
 
 
 def _common_size(given: Any, expected: list[int] | None, index: int) -> list[int]:
@@ -119,17 +117,10 @@ def _common_size(given: Any, expected: list[int] | None, index: int) -> list[int
     return size
 
 
-def _bytes_of(characters: Tensor) -> bytes:
-    buffer = bytearray(characters.numel())
-    if buffer:
-        torch.frombuffer(buffer, dtype=torch.uint8).copy_(characters)
-    return bytes(buffer)
-
-
 def _integers(values: Any) -> "array[int] | None":
     """None unless `values` is a sequence of whole numbers that fit 64 bits. Some writers of JSON give 12 as 12.0."""
     values = values.tolist() if hasattr(values, "tolist") else values
-    if not isinstance(values, Sequence) or isinstance(values, (str, bytes, bytearray)):
+    if not isinstance(values, (list, Sequence)) or isinstance(values, (str, bytes, bytearray)):
         return None
     with suppress(TypeError, OverflowError):
         return array("q", values)

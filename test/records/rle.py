@@ -73,7 +73,10 @@ def one_mask(counts: bytes | list[int]) -> dict:
 RECORDS = [
     Record(
         name="_encode_rle",
-        schemas=("mylib::_encode_rle(Tensor masks, bool compressed=True) -> (Tensor counts, Tensor spans)",),
+        schemas=(
+            "mylib::_encode_rle(Tensor masks, bool compressed=True) -> (Tensor counts, Tensor spans)",
+            "mylib::_encode_rle_lines(Tensor masks) -> str",
+        ),
         sample=encode_sample,
         reference=plain_encode,
         discrete=("masks",),
@@ -82,7 +85,10 @@ RECORDS = [
     ),
     Record(
         name="_decode_rle",
-        schemas=("mylib::_decode_rle(Tensor counts, Tensor spans, SymInt[2] size) -> Tensor",),
+        schemas=(
+            "mylib::_decode_rle(Tensor counts, Tensor spans, SymInt[2] size) -> Tensor",
+            "mylib::_decode_rle_lines(str text, SymInt[2] size) -> Tensor",
+        ),
         sample=decode_sample,
         reference=plain_decode,
         bad_inputs=(

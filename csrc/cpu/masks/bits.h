@@ -27,17 +27,20 @@ class MaskStack {
  public:
   explicit MaskStack(const at::Tensor& masks)
       : masks_(is_read_in_place(masks) ? masks : masks.to(at::kBool, false, true, at::MemoryFormat::Contiguous)),
-        data_(static_cast<const char*>(masks_.const_data_ptr())) {}
+        first_{masks_.const_data_ptr(), masks_.size(1),        masks_.size(2),
+               masks_.stride(1),        masks_.element_size(), masks_.is_floating_point()},
+        mask_stride_(masks_.stride(0)) {}
 
   int64_t count() const { return masks_.size(0); }
-  int64_t height() const { return masks_.size(1); }
-  int64_t width() const { return masks_.size(2); }
+  int64_t height() const { return first_.height; }
+  int64_t width() const { return first_.width; }
   bool is_worth_threads() const { return masks_.numel() * masks_.element_size() >= kFewestBytesForThreads; }
 
   MaskRows rows(int64_t mask, int64_t top, int64_t bottom) const {
-    const int64_t pixel_size = masks_.element_size(), stride = masks_.stride(1);
-    const int64_t offset = masks_.numel() ? (mask * masks_.stride(0) + top * stride) * pixel_size : 0;
-    return {data_ + offset, bottom - top, width(), stride, pixel_size, masks_.is_floating_point()};
+    const int64_t offset = height() && width() ? (mask * mask_stride_ + top * first_.stride) * first_.pixel_size : 0;
+    MaskRows rows = first_;
+    rows.data = static_cast<const char*>(first_.data) + offset, rows.height = bottom - top;
+    return rows;
   }
 
   MaskRows operator[](int64_t mask) const { return rows(mask, 0, height()); }
@@ -53,7 +56,8 @@ class MaskStack {
   }
 
   at::Tensor masks_;
-  const char* data_;
+  MaskRows first_;
+  int64_t mask_stride_;
 };
 
 // A thread's room for the bits of one mask.

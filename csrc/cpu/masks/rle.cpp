@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <vector>
 
@@ -20,7 +21,7 @@
 namespace mylib::cpu {
 namespace {
 
-constexpr int64_t kFewestPixelsForThreads = 1 << 15, kPixelsPerTask = 1 << 13;
+constexpr int64_t kFewestPixelsForThreads = 1 << 16, kPixelsPerTask = 1 << 13;
 constexpr int64_t kPixelsPerRun = 16;  // that are drawn in the time of one
 constexpr int64_t kFewestRowsToCombine = 4, kFewestColumnsToCombine = 16;
 
@@ -59,12 +60,9 @@ class RunFinder {
     uint64_t inside = 0;  // whether the pixel before the word is set
     for (int64_t word = box.first_word(); word < box.end_word(); ++word) {
       const uint64_t bits = plane_.row(y)[word];
-      int64_t changes[kWordPixels], count = 0;
-      for (uint64_t changed = bits ^ (bits << 1 | inside); changed; changed &= changed - 1) {
-        changes[count++] = y * width + word * kWordPixels + __builtin_ctzll(changed);
-      }
-      if (count > 0) append_change(changes[0]);
-      if (count > 1) runs_.insert(runs_.end(), changes + 1, changes + count);
+      uint64_t changed = bits ^ (bits << 1 | inside);
+      if (changed) append_change(y * width + word * kWordPixels + __builtin_ctzll(changed));
+      while (changed &= changed - 1) runs_.push_back(y * width + word * kWordPixels + __builtin_ctzll(changed));
       inside = bits >> (kWordPixels - 1);
     }
     if (inside) append_change(y * width + box.right);
@@ -220,9 +218,15 @@ void draw_runs(const Count* begin, const Count* end, int64_t height, int64_t wid
 
 // For a mask of one row or one column, whose runs lie in the order of its memory.
 template <typename Count>
-void draw_line(const Count* begin, const Count* end, uint8_t* line) {
+void draw_line(const Count* begin, const Count* end, uint8_t* line, const uint8_t* end_of_room) {
+  constexpr int64_t kStroke = 16;  // one store, whose excess the next runs overwrite
   bool set = true;
-  rle::for_each_run(begin, end, 0, [&](int64_t length) { line = std::fill_n(line, length, set = !set); });
+  rle::for_each_run(begin, end, 0, [&](int64_t length) {
+    set = !set;
+    length <= kStroke&& end_of_room - line >= kStroke ? std::memset(line, set, kStroke)
+                                                      : std::memset(line, set, length);
+    line += length;
+  });
 }
 
 template <typename Count>
@@ -242,10 +246,11 @@ at::Tensor decode(const at::Tensor& counts, const at::Tensor& spans, int64_t hei
   const int64_t area = height * width, work = area + kPixelsPerRun * counts.numel() / count;
   const int64_t per_task = ceil_div(kPixelsPerTask, work);
   const auto draw = [&](int64_t task) {
-    for (int64_t mask = task * per_task; mask < std::min((task + 1) * per_task, count); ++mask) {
+    const int64_t end_mask = std::min((task + 1) * per_task, count);
+    for (int64_t mask = task * per_task; mask < end_mask; ++mask) {
       const Count *begin = all + bounds[mask][0], *end = all + bounds[mask][1];
       if (height == 1 || width == 1) {
-        draw_line(begin, end, pixels + mask * area);
+        draw_line(begin, end, pixels + mask * area, pixels + end_mask * area);
       } else {
         draw_runs(begin, end, height, width, pixels + mask * area);
       }

@@ -23,44 +23,22 @@ constexpr int64_t kTaskMapBytes = 512 << 10, kLeastTaskChannels = 4, kCacheLine 
 // Which dimension a task must hold whole, since it sums over it.
 enum class Whole { kNeither, kPoints, kChannels };
 
-// Whether so many points fall on the maps' edges, where each is handled alone, that a copy with a border pays.
-bool repays_a_border(const at::Tensor& maps, int64_t points) {
-  constexpr int64_t kLongestShortSide = 32;
-  constexpr double kPixelsPerEdgeSample = 16, kFewestEdgeSamples = 1000;
-  const int64_t height = maps.size(2), width = maps.size(3);
-  if (maps.numel() == 0 || std::min(height, width) > kLongestShortSide) return false;
-  const double on_edge = points * (1.0 / height + 1.0 / width);
-  return on_edge * kPixelsPerEdgeSample > (height + 2) * (width + 2) &&
-         on_edge * maps.size(0) * maps.size(1) > kFewestEdgeSamples;
-}
-
 bool suits_channels_in_lanes(const at::Tensor& maps, int64_t points) {
-  constexpr int64_t kFewestChannels = 6, kFewestPointsForLanes = 64, kLongestEdgySide = 16, kMostEdgyPoints = 512;
-  const bool mostly_edge = std::min(maps.size(2), maps.size(3)) <= kLongestEdgySide && points <= kMostEdgyPoints;
-  return maps.size(1) >= kFewestChannels && (maps.stride(1) == 1 || points < kFewestPointsForLanes || mostly_edge);
+  constexpr int64_t kFewestChannels = 6, kFewestPointsForLanes = 32;
+  const bool slow_by_points = points < kFewestPointsForLanes || is_mostly_edge(maps.size(2), maps.size(3));
+  return maps.size(1) >= kFewestChannels && (maps.stride(1) == 1 || slow_by_points);
 }
 
 struct Call {
   at::Tensor input, points;
   bool by_channels;
-  int32_t border;
 
-  Call(const at::Tensor& maps, const at::Tensor& where, bool by_channels = false)
-      : by_channels(by_channels), border(!by_channels && repays_a_border(maps, where.size(1))) {
+  Call(const at::Tensor& maps, const at::Tensor& where, bool by_channels = false) : by_channels(by_channels) {
     const bool wide = maps.scalar_type() == at::kDouble || where.scalar_type() == at::kDouble;
     input = wide ? maps.to(at::kDouble) : maps;
-    if (border) input = inside_border(empty_maps(input.scalar_type()).zero_()).copy_(input);
     const int64_t reach = (input.size(2) - 1) * input.stride(2) + (input.size(3) - 1) * input.stride(3);
     if (reach > std::numeric_limits<int32_t>::max()) input = input.contiguous();
     points = where.to(wide ? at::kDouble : at::kFloat).contiguous();
-  }
-
-  at::Tensor empty_maps(at::ScalarType dtype) const {
-    return empty_output({input.size(0), input.size(1), input.size(2) + 2 * border, input.size(3) + 2 * border}, dtype);
-  }
-
-  at::Tensor inside_border(const at::Tensor& maps) const {
-    return border ? maps.slice(2, 1, -1).slice(3, 1, -1) : maps;
   }
 
   int64_t samples() const { return input.size(0) * input.size(1) * points.size(1); }
@@ -94,7 +72,6 @@ struct Call {
                                     narrow(input.size(3)),
                                     narrow(input.stride(2)),
                                     narrow(input.stride(3)),
-                                    border,
                                     points.const_data_ptr<T>(),
                                     count,
                                     task_channels,
@@ -126,17 +103,14 @@ std::vector<at::Tensor> backward(const at::Tensor& grad, const at::Tensor& input
   const at::Tensor upstream = grad.to(call.input.scalar_type()).contiguous();
   const auto gradient_of = [&](const at::Tensor& argument, Whole whole) -> at::Tensor {
     const at::ScalarType dtype = call.points.scalar_type();
-    const bool of_maps = whole == Whole::kPoints;
-    const at::Tensor result = of_maps ? call.empty_maps(dtype) : empty_output(argument.sizes(), dtype);
+    const at::Tensor result = empty_output(argument.sizes(), dtype);
     if (call.samples() == 0) return result.zero_().to(argument.scalar_type());
     void* const data = result.mutable_data_ptr();
     call.run(whole, [&](auto kernels, auto& problem, auto& tasks) {
       using T = std::decay_t<decltype(*problem.points)>;
-      const auto kernel = of_maps ? kernels.input_gradient : kernels.points_gradient;
+      const auto kernel = whole == Whole::kPoints ? kernels.input_gradient : kernels.points_gradient;
       kernel(problem, upstream.const_data_ptr(), static_cast<T*>(data), tasks);
     });
-    if (of_maps && call.border)
-      return empty_output(argument.sizes(), argument.scalar_type()).copy_(call.inside_border(result));
     return result.to(argument.scalar_type());
   };
   std::vector<at::Tensor> gradients;

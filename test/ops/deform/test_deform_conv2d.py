@@ -85,6 +85,7 @@ TILED = {
     "one-pixel maps": ((40, 8, 1, 1), 8),
     "depthwise": ((2, 52, 21, 20), 104, 3, 52),
     "depthwise, one filter each": ((2, 270, 9, 10), 270, 3, 270, 2),
+    "depthwise, taps in two passes": ((1, 44, 7, 9), 44, 7, 44),
     "an offset group for each channel": ((1, 6, 30, 30), 6, 3, 6, 6),
     "groups across chunks": ((1, 120, 21, 20), 35, 3, 5, 2),
     "wide chunks": ((8, 300, 8, 7), 7, 1),

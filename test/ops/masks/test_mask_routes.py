@@ -249,3 +249,27 @@ def test_a_tall_thin_result_follows_its_route(width):
     torch.testing.assert_close(resize_masks(maps, size, None, **route), expected)
     stability = (expected > 0.5).sum((1, 2)) / (expected > -0.5).sum((1, 2))
     torch.testing.assert_close(mask_stability(maps, size, 0.0, 0.5, **route), stability)
+
+
+@given(routes(), st.integers(6, 35), st.sampled_from(FLOAT_DTYPES), st.booleans(), st.integers(1, 30))
+def test_a_stack_of_maps_gives_the_bits_of_each_alone(route, count, dtype, channels_last, width):
+    """Many small results are resized together, with a map in each lane."""
+    source, way = route
+    way["size"] = way["size"][0], width
+    logits = torch.randn(count, *source).to(dtype)
+    logits[0, 0, 0], logits[1, -1, -1], logits[-1, 0, -1] = math.inf, math.nan, -math.inf
+    stack = logits.permute(1, 2, 0).contiguous().permute(2, 0, 1) if channels_last else logits
+    for resize in (resize_masks, partial(resize_masks, threshold=None), mask_stability):
+        alone = torch.cat([resize(one[None], **way) for one in logits])
+        torch.testing.assert_close(resize(stack, **way), alone, rtol=0, atol=0, equal_nan=True)
+    values = torch.cat([resize_masks(tamed(one[None]), threshold=None, **way) for one in logits])
+    best = values.gather(0, resize_argmax(stack, **way)[None])[0]
+    torch.testing.assert_close(best, values.amax(0), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_channels_last_prototypes_give_the_same_masks(dtype):
+    prototypes, coefficients = torch.randn(37, 45, 51, dtype=dtype), torch.randn(3, 37, dtype=dtype)
+    rest = coefficients, torch.tensor([[0.0, 0, 70, 60]]).expand(3, 4), (60, 70), None
+    last = prototypes.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+    assert torch.equal(assemble_masks(last, *rest), assemble_masks(prototypes, *rest))

@@ -141,3 +141,22 @@ def test_damaged_text_gives_its_own_mask_or_a_value_error(lengths, edits):
     else:
         pixels = [run % 2 for run, length in enumerate(lengths) for _ in range(length)]
         assert ops.decode_rle([rle(text, size)])[0].T.flatten().tolist() == pixels
+
+
+@pytest.mark.parametrize("size", [(1, 300), (300, 1), (2, 150), (90, 3), (3, 70), (30, 15)])
+def test_many_thin_masks_are_shared_among_threads(size):
+    masks = torch.rand(400, *size) < torch.rand(400, 1, 1) ** 3
+    rles = ops.encode_rle(masks)
+    assert rles == by_pycocotools(masks) == ops.encode_rle(masks.float())
+    assert_identical(ops.decode_rle(rles), masks)
+
+
+@pytest.mark.parametrize("counts", ["6\n6", b"6\n6"])
+def test_a_line_break_in_the_counts_makes_no_second_mask(counts):
+    with pytest.raises(ValueError, match=r"mask 1 must be characters .* got code 10"):
+        ops.decode_rle([rle(counts[:1], [2, 3]), rle(counts, [2, 3])])
+
+
+def test_an_array_of_lengths_among_bytes_is_not_read_as_text():
+    masks = ops.decode_rle([rle(b"U2", [1, 69]), rle(np.array([0, 69], np.uint8), [1, 69])])
+    assert masks.sum((1, 2)).tolist() == [0, 69]

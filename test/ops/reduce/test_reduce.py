@@ -170,7 +170,7 @@ def test_numpy_names():
         ops.reduce_max(input, 0, axis=1)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("sign", [1, -1])
 def test_long_runs_of_one_sign_with_one_odd_value(dtype, sign):
     odd = torch.tensor([0.0, 0.25, 1.5, 4, torch.inf, torch.nan], dtype=dtype)

@@ -95,3 +95,25 @@ def test_a_rotated_crop_converts_no_image():
 def test_a_million_small_boxes_take_little_memory():
     arguments = sample("roi_align", (1, 1, 100, 100), 1_000_000, 4, [1, 1], ratio=1)
     assert peak_bytes(lambda: ops.roi_align(**arguments), "cpu") < 30e6
+
+
+@pytest.mark.parametrize("name", ["ps_roi_align", "ps_roi_pool"])
+@pytest.mark.parametrize(("channels", "size"), [(4, [2, 2]), (13, [3, 4]), (21, [1, 9]), (43, [2, 1])])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_position_sensitive_maps_under_many_boxes_match_the_reference(name, channels, size, dtype):
+    """Each bin's planes are pooled from a tile."""
+    arguments, record = sample(name, (2, channels, 13, 21), 45, 30, size), all_records()[name]
+    arguments["input"] = arguments["input"].to(dtype)
+    serial = on_threads(1, name, arguments)
+    record.assert_matches(serial, record.expected(arguments), arguments)
+    assert_identical(on_threads(12, name, arguments), serial)
+
+
+@pytest.mark.parametrize("name", ["roi_align", "roi_align_rotated", "ps_roi_pool"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_shares_of_many_small_boxes_add_up_to_the_reference(name, dtype):
+    arguments, record = sample(name, (2, 2, 9, 14), 1300, 3, [1, 1], ratio=2), all_records()[name]
+    arguments["input"] = arguments["input"].to(dtype)
+    serial = on_threads(1, name, arguments)
+    record.assert_matches(serial, record.expected(arguments), arguments)
+    assert_identical(on_threads(12, name, arguments), serial)

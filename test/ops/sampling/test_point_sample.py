@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -60,7 +61,19 @@ def test_a_map_beyond_the_limit_is_refused():
 @pytest.mark.parametrize("size", [(1, 1), (1, 9), (7, 7), (40, 2)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_many_points_on_small_maps_match_the_reference(size, dtype):
-    """These are sampled from a copy with a border."""
+    """Most are at the edge, so each corner is located apart."""
     record, points = all_records()["point_sample"], 2 * torch.rand(2, 1500, 2) - 0.5
     arguments = {"input": torch.randn(2, 3, *size).to(dtype), "points": points}
     record.assert_matches(record.with_gradients(record.function, arguments), record.expected(arguments), arguments)
+
+
+@pytest.mark.parametrize("size", [(3, 5), (50, 61)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
+def test_a_channel_has_the_same_bits_alone_as_among_many(size, dtype):
+    """Points take the lanes for one channel, and channels do if they are adjacent or the points are few."""
+    input, points = torch.randn(2, 19, *size).to(dtype), 1.4 * torch.rand(2, 300, 2) - 0.2
+    points[0, :2, 0], input[1, :, 0, 0] = torch.tensor([math.nan, math.inf]), math.nan
+    alone = torch.cat([point_sample(channel, points) for channel in input.split(1, 1)], 1)
+    same = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
+    same(point_sample(input.contiguous(memory_format=torch.channels_last), points), alone)
+    same(point_sample(input, points[:, :5]), alone[..., :5])

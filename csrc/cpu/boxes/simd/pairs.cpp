@@ -5,6 +5,7 @@
 #include "cpu/boxes/simd/pairs.h"
 
 #include <cstring>
+#include <new>
 #include <numeric>
 #include <optional>
 
@@ -118,17 +119,13 @@ struct DualFormula {
     static_assert(sizeof(Shape<F>) <= sizeof(DualShape<T>));
     Dual<Lanes<T>> row[F::kColumns];
     for (int c = 0; c < F::kColumns; ++c) row[c] = {columns[c], Lanes<T>(variable == c ? 1 : 0)};
-    const Shape<F> made = F{options}.shape_of(row);
-    std::memcpy(&shape, &made, sizeof(made));
+    new (&shape) Shape<F>(F{options}.shape_of(row));
   }
 
   template <typename F>
   MYLIB_FLATTEN static Lanes<T> slope_by(const PairOptions& options, const DualShape<T>& first,
                                          const DualShape<T>& second) {
-    Shape<F> a, b;
-    std::memcpy(static_cast<void*>(&a), &first, sizeof(a));
-    std::memcpy(static_cast<void*>(&b), &second, sizeof(b));
-    return F{options}(a, b).slope;
+    return F{options}(reinterpret_cast<const Shape<F>&>(first), reinterpret_cast<const Shape<F>&>(second)).slope;
   }
 };
 

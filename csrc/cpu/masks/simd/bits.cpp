@@ -110,6 +110,8 @@ PixelBox pack_pixels(const MaskRows rows, uint64_t* bits, uint64_t* columns) {
       uint64_t word = 0;
       if (last_row - row + rest >= kWordPixels) {  // a whole word can be read without leaving the mask's memory
         word = word_of(pixels, value_bits) & ((uint64_t{1} << rest) - 1);
+      } else if (rest <= kWordPixels / 4) {
+        for (int64_t i = 0; i < rest; ++i) word |= uint64_t{(pixels[i] & value_bits) != 0} << i;
       } else {
         Pixel padded[kWordPixels] = {};
         std::memcpy(padded, pixels, rest * sizeof(Pixel));

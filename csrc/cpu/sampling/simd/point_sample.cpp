@@ -2,10 +2,10 @@
 //
 // A chunk of points is located once for all the channels of a task. Nearly all have their four corners on the map, so
 // one offset says where they are, and each two adjacent corners move as one word. The few points at or beyond the edge
-// go through that loop harmlessly at offset 0, and are put right one by one. A small map is mostly edge, so it comes
-// with a border of zeros.
+// go through that loop harmlessly at offset 0, and are put right one by one. On a small map most points are
+// at the edge, so there each corner gets an offset of its own, and a mask that clears it if it is off the map.
 //
-// Channels take the lanes instead where they are adjacent, or where points are few or mostly at the edge.
+// Channels take the lanes instead where they are adjacent, or where points are few.
 //
 // For the input's gradient a task owns its maps, and for the points' gradient its points, so neither needs atomics.
 #include "cpu/sampling/simd/point_sample.h"
@@ -13,6 +13,7 @@
 #include <c10/util/bit_cast.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <vector>
 
@@ -84,32 +85,24 @@ class alignas(64) Chunk {
 
  public:
   Chunk(const PointProblem<T>& problem, int32_t row_stride, int32_t column_stride)
-      : height_(problem.height),
-        width_(problem.width),
-        border_(problem.border),
-        row_stride_(row_stride),
-        column_stride_(column_stride) {}
+      : height_(problem.height), width_(problem.width), row_stride_(row_stride), column_stride_(column_stride) {}
 
   // Inner points get what bilinear::Cell would give them, without its care for the edges.
   C10_NOINLINE void locate(const T* points, int64_t count) {
-    const Vec<T> height(height_), width(width_), last_row(height_ - 1 + border_), last_column(width_ - 1 + border_);
-    const Vec<T> first(border_ ? std::nextafter(T(-1), T(0)) : T(0)), half(0.5), zero(0);
+    count_ = count;
+    outer_.clear();
+    if (by_corners_) return locate_corners(points);
+    const Vec<T> last_row(height_ - 1), last_column(width_ - 1), zero(0);
     const Vec<Offset> row_stride(row_stride_), column_stride(column_stride_);
     int outer_lanes[kPointChunk / L];
     for (int64_t i = 0; i < count; i += L) {
-      const int64_t left = 2 * (count - i);
-      const auto xy = at::vec::deinterleave2(load_as<T>(points + 2 * i, left),
-                                             left > L ? load_as<T>(points + 2 * i + L, left - L) : zero);
-      const Vec<T> x = xy.first * width - half, y = xy.second * height - half;
-      const Vec<T> inner = (x >= first) & (x < last_column) & (y >= first) & (y < last_row);
+      const auto [x, y] = positions(points, i);
+      const Vec<T> inner = (x >= zero) & (x < last_column) & (y >= zero) & (y < last_row);
       const Vec<T> column = (x & inner).floor(), row = (y & inner).floor();
       (x - column).store(right_ + i), (y - row).store(down_ + i);
-      const auto whole = [](const Vec<T>& value) { return at::vec::convert_to_int_of_same_size(value); };
       (whole(row) * row_stride + whole(column) * column_stride).store(offsets_ + i);
       outer_lanes[i / L] = (inner & Vec<T>(1)).zero_mask();
     }
-    count_ = count;
-    outer_.clear();
     for (int64_t start = 0; start < count; start += L) {
       for (unsigned lanes = outer_lanes[start / L]; lanes; lanes &= lanes - 1) {
         const int64_t i = start + __builtin_ctz(lanes);
@@ -136,7 +129,8 @@ class alignas(64) Chunk {
   // Sets the corners to their pixels, or to 0 outside the map.
   template <typename Stored>
   C10_NOINLINE void read(const Stored* map) {
-    for (int side = 0; side < 2 && has_inner(); ++side) {
+    if (by_corners_) return read_corners(map);
+    for (int side = 0; side < 2; ++side) {
       const Stored* row = map + side * row_stride_;
       T *left = values_[2 * side], *right = values_[2 * side + 1];
       if constexpr (std::is_same_v<Stored, float>) {
@@ -155,11 +149,11 @@ class alignas(64) Chunk {
 
   // Adds the corners to their pixels, in a map with dense rows. Corners after the last point must be 0.
   C10_NOINLINE void add_to(T* map) {
+    if (by_corners_) return add_corners(map);
     for_outer_corners([&](T& value, bool on_map, int64_t offset) {
       if (on_map) map[offset] += value;
       value = 0;
     });
-    if (!has_inner()) return;
     if constexpr (std::is_same_v<T, float>) {
       add_to_cells(map, row_stride_, offsets_, count_, values_);
     } else {
@@ -176,8 +170,71 @@ class alignas(64) Chunk {
     int32_t top, left;
   };
 
-  // Otherwise the map may be too small to have a cell at offset 0.
-  bool has_inner() const { return static_cast<int64_t>(outer_.size()) < count_; }
+  static C10_ALWAYS_INLINE Vec<Offset> whole(const Vec<T>& value) {
+    return at::vec::convert_to_int_of_same_size(value);
+  }
+
+  // The x and y, in pixels, of a vector of points from the i-th on.
+  C10_ALWAYS_INLINE std::pair<Vec<T>, Vec<T>> positions(const T* points, int64_t i) const {
+    const int64_t left = 2 * (count_ - i);
+    const auto xy = at::vec::deinterleave2(load_as<T>(points + 2 * i, left),
+                                           left > L ? load_as<T>(points + 2 * i + L, left - L) : Vec<T>(0));
+    return {xy.first * Vec<T>(width_) - Vec<T>(0.5), xy.second * Vec<T>(height_) - Vec<T>(0.5)};
+  }
+
+  // A corner off the map gets the offset of the nearest pixel.
+  void locate_corners(const T* points) {
+    struct Side {
+      Vec<Offset> offset;
+      Vec<T> on_map;
+    };
+    const auto sides_of = [](const Vec<T>& low, int32_t size, int64_t stride) {
+      const auto side_at = [&](const Vec<Offset>& pixel) {
+        const Vec<Offset> nearest = at::vec::clamp(pixel, Vec<Offset>(0), Vec<Offset>(size - 1));
+        return Side{nearest * Vec<Offset>(stride), at::vec::cast<T>(nearest == pixel)};
+      };
+      return std::array<Side, 2>{side_at(whole(low)), side_at(whole(low) + Vec<Offset>(1))};
+    };
+    for (int64_t i = 0; i < count_; i += L) {
+      const auto [x, y] = positions(points, i);
+      const auto column = bilinear::locate<bilinear::Use::kDerivative>(x, Vec<T>(width_));
+      const auto row = bilinear::locate<bilinear::Use::kDerivative>(y, Vec<T>(height_));
+      const Vec<T> nan_or_zero = (column.fraction + row.fraction) * Vec<T>(0);
+      (column.fraction + nan_or_zero).store(right_ + i), (row.fraction + nan_or_zero).store(down_ + i);
+      const auto rows = sides_of(row.low, height_, row_stride_), columns = sides_of(column.low, width_, column_stride_);
+      for (int k = 0; k < 4; ++k) {
+        (rows[k / 2].offset + columns[k % 2].offset).store(corner_offsets_[k] + i);
+        (rows[k / 2].on_map & columns[k % 2].on_map).store(on_map_[k] + i);
+      }
+    }
+  }
+
+  C10_ALWAYS_INLINE void keep_those_on_map(int k, int64_t i, const Vec<T>& values) {
+    (values & Vec<T>::loadu(on_map_[k] + i)).store(values_[k] + i);
+  }
+
+  template <typename Stored>
+  C10_ALWAYS_INLINE void read_corners(const Stored* map) {
+    const int64_t count = count_;
+    Stored found[4][kPointChunk];
+    for (int k = 0; k < 4; ++k) std::fill_n(found[k] + (count - 1) / L * L, L, Stored(0));
+    for (int64_t i = 0; i < count; ++i) {
+      for (int k = 0; k < 4; ++k) found[k][i] = map[corner_offsets_[k][i]];
+    }
+    for (int64_t i = 0; i < count; i += L) {
+      for (int k = 0; k < 4; ++k) keep_those_on_map(k, i, load_as<T>(found[k] + i));
+    }
+  }
+
+  C10_ALWAYS_INLINE void add_corners(T* map) {
+    const int64_t count = count_;
+    for (int64_t i = 0; i < count; i += L) {
+      for (int k = 0; k < 4; ++k) keep_those_on_map(k, i, Vec<T>::loadu(values_[k] + i));
+    }
+    for (int k = 0; k < 4; ++k) {
+      for (int64_t i = 0; i < count; ++i) map[corner_offsets_[k][i]] += values_[k][i];
+    }
+  }
 
   template <typename Visit>
   C10_ALWAYS_INLINE void for_outer_corners(Visit visit) {
@@ -191,11 +248,13 @@ class alignas(64) Chunk {
   }
 
   T values_[4][kPointChunk] = {}, down_[kPointChunk], right_[kPointChunk];
-  Offset offsets_[kPointChunk];
+  T on_map_[4][kPointChunk];  // masks
+  Offset offsets_[kPointChunk], corner_offsets_[4][kPointChunk];
   std::vector<Outer> outer_;
   int64_t count_;
-  const int32_t height_, width_, border_;
+  const int32_t height_, width_;
   const int64_t row_stride_, column_stride_;
+  const bool by_corners_ = is_mostly_edge(height_, width_);
 };
 
 // One point's cell. A corner off the map is read at offset 0, and then cleared.
@@ -327,9 +386,8 @@ void PointKernels<kSet, T>::forward_by_channels(const PointProblem<T>& problem, 
 template <Isa kSet, typename T>
 void PointKernels<kSet, T>::input_gradient(const PointProblem<T>& problem, const void* grad, T* result,
                                            TaskQueue& tasks) {
-  const int32_t pitch = problem.width + 2 * problem.border;
-  const int64_t pixels = int64_t{problem.height + 2 * problem.border} * pitch;
-  Chunk<T> chunk(problem, pitch, 1);
+  const int64_t pixels = int64_t{problem.height} * problem.width;
+  Chunk<T> chunk(problem, problem.width, 1);
   for (int64_t number; tasks.next(number);) {
     const Task<T> task(problem, number);
     T* const maps = result + task.image * problem.channels * pixels;
@@ -344,7 +402,7 @@ void PointKernels<kSet, T>::input_gradient(const PointProblem<T>& problem, const
           }
           prefetch(upstream, c + 1 < task.end_channel ? problem.point_count : kPointChunk, count);
         });
-        chunk.add_to(maps + c * pixels + problem.border * (pitch + 1));
+        chunk.add_to(maps + c * pixels);
       }
     });
   }

@@ -12,6 +12,13 @@ namespace mylib::cpu {
 // Points are located this many at a time.
 constexpr int64_t kPointChunk = 256;
 
+// Whether so many points fall on the edge of a map that it would be slow to handle each alone. Any other map has a
+// cell.
+inline bool is_mostly_edge(int64_t height, int64_t width) {
+  constexpr int64_t kFewestPointsPerEdgePoint = 12;
+  return kFewestPointsPerEdgePoint * (height + width) > height * width;
+}
+
 template <typename T>
 struct PointProblem {
   // [N, C, H, W], of type T or, beside float, of a half type. Offsets within a map fit 32 bits.
@@ -19,7 +26,6 @@ struct PointProblem {
   c10::ScalarType dtype;
   int64_t channels, image_stride, channel_stride;
   int32_t height, width, row_stride, column_stride;
-  int32_t border;  // 1 if each map, and its gradient, has a pixel of zeros all around; otherwise 0
 
   const T* points;  // contiguous
   int64_t point_count;
@@ -36,7 +42,7 @@ template <Isa, typename T>
 struct PointKernels {
   static void forward(const PointProblem<T>& problem, void* output, TaskQueue& tasks);
 
-  // The same values, with channels in the lanes. There must be no border.
+  // The same values, with channels in the lanes.
   static void forward_by_channels(const PointProblem<T>& problem, void* output, TaskQueue& tasks);
 
   // A task must hold all the points.
