@@ -63,6 +63,8 @@ class Case:
     """From mylib's result and the reference's: why they differ, or None."""
     stages: Sequence[Stage] | None = None
     """For a whole model, which is timed with and without `mylib.accelerate`: its box, mask and sampling code."""
+    quality: Callable[[Any], str] | None = None
+    """For a trained model: how good a result is, which is shown for both sides."""
 
 
 @dataclass(frozen=True)

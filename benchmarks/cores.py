@@ -24,7 +24,7 @@ from mylib import ops
 THREADS = (16, 64)
 AIM, SHORTEST_JUDGED_S = 12, 5e-3  # on the first of THREADS
 WAKING_THREADS_S = 5e-6
-NOT_OPERATORS = ("model/", "ultralytics/", "recurrent/")
+NOT_OPERATORS = ("model/", "trained/", "ultralytics/", "recurrent/")
 SEQUENTIAL = ("nms/", "nms_rotated/", "soft_nms/")  # greedy selection within one class
 
 

@@ -8,8 +8,9 @@ import torchvision
 from benchmarks.case import Benchmark, Peer, Target
 from benchmarks.cuda_timing import time_on_the_gpu
 from benchmarks.switching import time_with_and_without
-from benchmarks.timing import peak_bytes, time_side_by_side
+from benchmarks.timing import time_side_by_side
 from mylib import ops
+from scenes.memory import peak_bytes
 
 # A benchmark's own target is for the CPU. On a GPU it follows from the reference: one kernel, or several to be fused.
 CUDA_TARGETS = {
@@ -38,6 +39,7 @@ class Result:
     """Why the results of these peers differ from the reference's. They still count as contenders."""
     replayed: bool = False
     """The times are those of CUDA graphs."""
+    quality: dict[str, str] = field(default_factory=dict)
 
     @property
     def best_peer(self) -> str:
@@ -73,11 +75,13 @@ def measure(benchmark: Benchmark, device: str, seed: int = 0, with_peers: bool =
         for name, peer in peers.items()
         if (reason := (peer.check if isinstance(peer, Peer) else case.check)(peer(), expected))
     }
+    quality = {"mylib": case.quality(ours), "reference": case.quality(expected)} if case.quality else {}
     del ours, expected
     calls |= peers
     if case.floor:
         calls["floor"] = case.floor
     result = Result(benchmark.name, benchmark.against, {}, wrong, [], peaks, benchmark.chart, wrong_peers=wrong_peers)
+    result.quality = quality
     if case.stages is not None:
         result.seconds, result.shares = time_with_and_without(calls["reference"], case.stages)
     elif device == "cuda":

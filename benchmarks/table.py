@@ -53,6 +53,8 @@ def tables(results: Sequence[Result]) -> str:
     ]
     if shares:
         text += "\n\n" + markdown([["Case", "Time in box, mask and sampling code, unswitched", "Switched"], *shares])
+    if quality := [[r.name, r.quality["reference"], r.quality["mylib"]] for r in results if r.quality]:
+        text += "\n\n" + markdown([["Case", "Result, unswitched", "Switched"], *quality])
     if wrong_peers := [[result.name, *row] for result in results for row in result.wrong_peers.items()]:
         text += "\n\n" + markdown([["Case", "Peer with another result", "Difference"], *wrong_peers])
     return text

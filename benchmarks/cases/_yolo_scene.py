@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.inputs import random_boxes
+from scenes.boxes import random_boxes
 
 _STRIDES_PER_OBJECT = (1.0, 14.0)  # the sizes that a level answers for
 _NETWORKS_SHARE = 1e-3  # of its own output, which keeps the whole backward pass at work
@@ -34,6 +34,7 @@ class Scene:
             "cls": self.labels.repeat(images)[:, None].float(),
             "bboxes": boxes.repeat(images, 1),
             "masks": ((owner + 1) * (depth > 0)).repeat(images, 1, 1),
+            "sem_masks": (self.labels[owner] * (depth > 0)).repeat(images, 1, 1),
             "ori_shape": [(side, side)] * images,
             "ratio_pad": [((1.0, 1.0), (0, 0))] * images,
             "im_file": [f"{image}.jpg" for image in range(images)],

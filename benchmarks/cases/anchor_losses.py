@@ -10,9 +10,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 import mylib
 from benchmarks.case import Benchmark, Case, Target, difference, with_grads
-from benchmarks.cases._ultralytics import import_ultralytics
-from benchmarks.cases.assign import training_batch
-from benchmarks.inputs import anchor_points
+from scenes.boxes import anchor_points, training_batch
+from scenes.ultralytics import import_ultralytics
 
 _OBJECTS, _SIDE, _CLASSES, _BINS = [3, 12, 7, 40, 1, 22, 30, 9], 640, 80, 16
 

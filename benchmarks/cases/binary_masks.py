@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.case import Benchmark, Call, Case, Target
-from benchmarks.inputs import detections, random_boxes
+from scenes.boxes import detections, random_boxes
 
 
 def ellipses_in(boxes: Tensor, height: int, width: int) -> Tensor:

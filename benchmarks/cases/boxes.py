@@ -9,8 +9,8 @@ from torch import Tensor
 
 from benchmarks.case import Benchmark, Call, Case, Target, with_grads
 from benchmarks.cases.nms_variants import few_differ, rotated_detections
-from benchmarks.inputs import random_boxes
 from mylib.ops._definition import definition_of
+from scenes.boxes import random_boxes
 
 
 def scene(count: int) -> Tensor:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.case import Benchmark, Case, Target
-from benchmarks.cases._ultralytics import import_ultralytics
 from benchmarks.cases.binary_masks import objects
 from benchmarks.cases.models import with_and_without
+from scenes.ultralytics import import_ultralytics
 
 _FRAME = 1080, 1920
 

@@ -17,7 +17,7 @@ from benchmarks.cases.nms import multiclass_nms
 from benchmarks.cases.nms_variants import few_differ, rotated_detections
 from benchmarks.cases.reduce import reduce_max
 from benchmarks.cases.roi import C4, P2, P3, pooling
-from benchmarks.inputs import detections, rois
+from scenes.boxes import detections, rois
 
 HALF_ROUNDINGS = 8  # that a gradient may be off by, where its sums pass through a 16-bit tensor
 

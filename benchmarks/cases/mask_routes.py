@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, grid_sample, interpolate
 
 from benchmarks.case import Benchmark, Case, Peer, Target, with_grads
-from benchmarks.inputs import random_boxes
+from scenes.boxes import random_boxes
 
 MOST_FLIPS = 2e-5  # the share of pixels that may lie within rounding of a decision
 

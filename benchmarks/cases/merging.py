@@ -12,7 +12,7 @@ from torch import Tensor
 import mylib
 from benchmarks.case import Benchmark, Case, Target
 from benchmarks.cases.nms_variants import rotated_detections
-from benchmarks.inputs import detections
+from scenes.boxes import detections
 
 
 def groups_by_matrix(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:

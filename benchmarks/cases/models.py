@@ -1,4 +1,4 @@
-"""What the cases of whole models share, and MTCNN, the one model that comes with trained weights."""
+"""What the cases of whole models share, and MTCNN, whose package has trained weights."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -10,23 +10,6 @@ from torch import Tensor, nn
 
 import mylib
 from benchmarks.case import Benchmark, Case, Stage
-
-
-def photo(side: int) -> Tensor:
-    from skimage.data import astronaut
-
-    return nn.functional.interpolate(torch.from_numpy(astronaut()).permute(2, 0, 1)[None] / 255, side, mode="area")
-
-
-def calibrated(detector: Any, side: int) -> nn.Module:
-    """Sets the batch norms' statistics, without which random weights give features that vanish or explode."""
-    for module in detector.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.momentum = 1.0
-    image = detector.transform.normalize(photo(side))
-    with torch.no_grad():
-        detector.backbone.train()(torch.cat([image, image.flip(3)]))
-    return detector.eval()
 
 
 def with_and_without(run: Callable[[], Any], stages: Sequence[Stage] = (), train: bool = False) -> Case:

@@ -8,8 +8,8 @@ import torchvision
 from torch import Tensor
 
 from benchmarks.case import Benchmark, Call, Case, Peer, Target, difference, few_differ
-from benchmarks.inputs import dense_head, detections
 from benchmarks.runtimes import missing_peers, onnx_peers
+from scenes.boxes import dense_head, detections
 
 
 def few_differ_in_each(kept: list, expected: tuple[Tensor, ...]) -> str | None:

@@ -8,7 +8,7 @@ import torchvision
 from torch import Tensor
 
 from benchmarks.case import Benchmark, Call, Case, Target, few_differ
-from benchmarks.inputs import detections
+from scenes.boxes import detections
 
 
 def rotated_detections(count: int, objects: int, canvas: float) -> tuple[Tensor, Tensor]:

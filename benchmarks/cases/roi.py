@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.case import Benchmark, Call, Case, Target, with_grads
-from benchmarks.inputs import random_boxes, rois
 from benchmarks.runtimes import onnx_peers
+from scenes.boxes import random_boxes, rois
 
 
 def traffic(maps: list[Tensor], needed: int, output_size: int, train: bool) -> Call:

@@ -9,8 +9,8 @@ import torchvision
 
 from benchmarks.case import Benchmark, Case, Target, difference
 from benchmarks.cases.roi import C4, P2, SCORE_MAPS, pooling
-from benchmarks.inputs import rois
 from mylib import ops as upright
+from scenes.boxes import rois
 
 
 def bfloat16() -> Case:

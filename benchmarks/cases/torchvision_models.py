@@ -14,8 +14,9 @@ from torchvision.models.detection import roi_heads
 from torchvision.ops import box_iou
 
 from benchmarks.case import Case, Stage
-from benchmarks.cases.models import calibrated, gradients_of, photo, whole_models, with_and_without
-from benchmarks.inputs import random_boxes
+from benchmarks.cases.models import gradients_of, whole_models, with_and_without
+from scenes.boxes import random_boxes
+from scenes.models import calibrated, photo
 
 _OBJECTS, _CLASSES = 12, 91
 _SIDE = 448  # for the ResNets, which take many seconds at their usual 800 pixels

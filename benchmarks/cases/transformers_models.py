@@ -13,18 +13,11 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from benchmarks.case import Case, Stage
-from benchmarks.cases.models import gradients_of, photo, whole_models, with_and_without
-from benchmarks.inputs import random_boxes
+from benchmarks.cases.models import gradients_of, whole_models, with_and_without
+from scenes.boxes import random_boxes
+from scenes.models import ellipses, photo, sam_pipeline
 
 _OBJECTS, _PHOTO_SIZE = 12, (768, 1024)
-
-
-def ellipses(count: int, side: int, sharpness: float) -> Tensor:
-    """Mask logits [count, side, side]."""
-    x1, y1, x2, y2 = random_boxes(count, side, side, (side / 16, side / 2)).T[..., None, None]
-    pixels = torch.arange(side) + 0.5
-    distance = torch.hypot((2 * pixels - x1 - x2) / (x2 - x1), (2 * pixels[:, None] - y1 - y2) / (y2 - y1))
-    return (sharpness * (1 - distance)).clamp(-20, 20)
 
 
 def areas(labels: Tensor) -> Tensor:
@@ -131,21 +124,6 @@ def mask2former_training() -> Case:
         return gradients_of(model(pixel_values=image, **labels).loss, model)
 
     return with_and_without(step, [*attention_of(model), (model, "get_loss_dict")], train=True)
-
-
-def sam_pipeline(prompts: int, **decoder: int) -> Any:
-    """Automatic mask generation for a batch of prompts, without the layers of the image encoder, which runs once."""
-    import transformers as hf
-
-    config = hf.SamConfig(vision_config={"num_hidden_layers": 0}, mask_decoder_config=decoder)
-    model = hf.SamModel(config).eval()
-    logits, quality = ellipses(3 * prompts, 256, 150).view(1, prompts, 3, 256, 256), torch.rand(1, prompts, 3)
-
-    def act_trained(module: Any, inputs: Any, outputs: Any) -> None:
-        outputs["pred_masks"], outputs["iou_scores"] = logits, 0.76 + quality / 4
-
-    model.register_forward_hook(act_trained)
-    return hf.MaskGenerationPipeline(model=model, image_processor=hf.SamImageProcessor(), device="cpu")
 
 
 def sam_prompts() -> Case:

@@ -1,6 +1,6 @@
 """Whole predictions, validations and training steps of ultralytics' models, with and without `mylib.accelerate`.
 
-The networks are YOLO11n and RT-DETR-l with random weights. Thresholds are the defaults.
+The networks are YOLO11n, YOLO26n and RT-DETR-l with random weights. Thresholds are the defaults.
 """
 
 import tempfile
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.case import Benchmark, Case, Stage, Target, difference
-from benchmarks.cases._ultralytics import import_ultralytics
 from benchmarks.cases._yolo_scene import Scene
 from benchmarks.cases.models import gradients_of, with_and_without
+from scenes.ultralytics import import_ultralytics
 
 _PIXELS_NEAR_ZERO = 1e-5
 
@@ -31,15 +31,19 @@ class Setting:
     object_sides: tuple[float, float] = (0.04, 0.5)
     """As shares of the image's side."""
 
-    def build(self) -> tuple[Any, Scene]:
-        models, is_yolo = import_ultralytics("models"), self.file.startswith("yolo")
-        wrapper = (models.YOLO if is_yolo else models.RTDETR)(self.file)
+    def untrained(self) -> Any:
+        models = import_ultralytics("models")
+        wrapper = (models.YOLO if self.file.startswith("yolo") else models.RTDETR)(self.file)
         wrapper.model = type(wrapper.model)(self.file, nc=self.classes, verbose=False)
         wrapper.model.args, wrapper.model.nc = import_ultralytics("cfg").get_cfg(), self.classes
         wrapper.model.task = wrapper.task
+        return wrapper
+
+    def build(self) -> tuple[Any, Scene]:
+        wrapper = self.untrained()
         scene = Scene(self.objects, self.classes, self.object_sides, rotated=wrapper.task == "obb")
         _calibrate(wrapper.model)
-        if is_yolo:
+        if self.file.startswith("yolo11"):  # The others have no NMS, whose work would depend on the scores.
             scene.teach(wrapper.model.model[-1])
         return wrapper, scene
 
@@ -47,6 +51,7 @@ class Setting:
 YOLO = Setting("yolo11n.yaml", "yolo.detect.DetectionValidator")
 YOLO_SEG = Setting("yolo11n-seg.yaml", "yolo.segment.SegmentationValidator")
 YOLO_OBB = Setting("yolo11n-obb.yaml", "yolo.obb.OBBValidator", 1024, 100, 15, (0.014, 0.07))
+YOLO26, YOLO26_SEG = replace(YOLO, file="yolo26n.yaml"), replace(YOLO_SEG, file="yolo26n-seg.yaml")
 RT_DETR = Setting("rtdetr-l.yaml", "rtdetr.RTDETRValidator")
 
 
@@ -85,9 +90,13 @@ def prediction(setting: Setting, photo: tuple[int, int] = (480, 640), **options:
 
 
 def validation(setting: Setting, images: int = 2) -> Case:
-    """One batch, from its pixels to the metrics. Files are not read."""
     wrapper, scene = setting.build()
-    model, batch = wrapper.model.eval().fuse(verbose=False), scene.batch(images, setting.side)
+    return validation_of(setting, wrapper.model, scene.batch(images, setting.side))
+
+
+def validation_of(setting: Setting, model: Any, batch: dict[str, Any]) -> Case:
+    """One batch, from its pixels to the metrics. Files are not read."""
+    model = model.eval().fuse(verbose=False)
     module, _, name = setting.validator.rpartition(".")
     options = {"imgsz": setting.side, "plots": False}
     validator = getattr(import_ultralytics(f"models.{module}"), name)(
@@ -117,6 +126,7 @@ def training_step(setting: Setting, images: int = 2) -> Case:
 
     loss = model.criterion = model.init_criterion()
     stages = _stages(loss, "loss", "_get_loss_bbox")
+    stages += [(getattr(loss, head), "loss") for head in ("one2many", "one2one") if hasattr(loss, head)]
     stages += [(loss.matcher, "forward")] if hasattr(loss, "matcher") else []
     return with_and_without(step, stages, train=True)
 
@@ -132,6 +142,9 @@ _CASES: dict[str, Callable[[], Case]] = {
     "yolo-obb-predict": partial(prediction, YOLO_OBB, (1024, 1024)),
     "yolo-obb-validate": partial(validation, YOLO_OBB, 1),
     "yolo-obb-train": partial(training_step, YOLO_OBB, 1),
+    "yolo26-predict": partial(prediction, YOLO26),
+    "yolo26-train": partial(training_step, YOLO26),
+    "yolo26-seg-train": partial(training_step, YOLO26_SEG),
     "rt-detr-predict": partial(prediction, RT_DETR),
     "rt-detr-validate": partial(validation, RT_DETR, 1),
     "rt-detr-train": partial(training_step, replace(RT_DETR, side=320), 1),

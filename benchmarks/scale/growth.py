@@ -10,11 +10,12 @@ from torch import Tensor
 
 from benchmarks.case import Call, Case
 from benchmarks.cases import all_benchmarks
-from benchmarks.inputs import detections
 from benchmarks.scale import Row
 from benchmarks.table import figure
-from benchmarks.timing import peak_bytes, time_side_by_side
+from benchmarks.timing import time_side_by_side
 from mylib import ops
+from scenes.boxes import detections
+from scenes.memory import peak_bytes
 
 HEADING = ["Case", "ms", "ms at 10×", "Growth", "Floor's growth", "MB", "MB at 10×"]
 SCALE = 10

@@ -10,13 +10,12 @@ import torchvision
 from torch import Tensor
 from torchvision.models.detection._utils import Matcher
 
-from benchmarks.cases.assign import training_batch
 from benchmarks.cases.merging import fusion_by_ensemble_boxes, groups_by_matrix
 from benchmarks.cases.nms_variants import nms_rotated_by_opencv, soft_nms_by_opencv
-from benchmarks.inputs import detections
 from benchmarks.shapes.dice import Dice, Draws, Trial, afford, describe
 from mylib import ops
 from mylib.ops._definition import definition_of
+from scenes.boxes import detections, training_batch
 
 
 def scene(dice: Dice, most: int) -> tuple[Tensor, Tensor, str]:

@@ -11,10 +11,10 @@ from torch.nn.functional import affine_grid, avg_pool2d, grid_sample
 
 from benchmarks.cases.deform_conv2d import convolve, operands
 from benchmarks.cases.ms_deform_attn import attention_by_grid_sample
-from benchmarks.inputs import random_boxes
 from benchmarks.shapes.boxes import turned
 from benchmarks.shapes.dice import Dice, Draws, Trial, afford, in_full_precision
 from mylib import ops
+from scenes.boxes import random_boxes
 
 
 def pooling(name: str, dice: Dice) -> Trial:

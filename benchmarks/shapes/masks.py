@@ -11,9 +11,9 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from benchmarks.cases.binary_masks import ellipses_in, iou_by_product, mask_nms_by_product
 from benchmarks.cases.mask_routes import resized
-from benchmarks.inputs import random_boxes
 from benchmarks.shapes.dice import Dice, Draws, Trial, afford, describe
 from mylib import ops
+from scenes.boxes import random_boxes
 
 
 def maps_and_size(dice: Dice) -> tuple[Tensor, tuple[int, int], str]:

@@ -1,6 +1,6 @@
 """Decides whether a call runs mylib's replacement or the library's original, and logs the decision.
 
-torch.compile traces `Route.__call__` and `Route.leave`.
+torch.compile traces `Junction.__call__` and `Junction.leave`.
 """
 
 import time
@@ -23,7 +23,7 @@ from mylib.compat.checking._setting import Kinds, autocast_on, device_of, kinds_
 from mylib.compat.patching import _ledger
 from mylib.compat.patching._trust import PLAIN, Trust
 
-__all__ = ["ROUTER", "Difference", "Route"]  # mylib 0.1.0 pickled `Difference` under this module's name
+__all__ = ["ROUTER", "Difference", "Junction"]  # mylib 0.1.0 pickled `Difference` under this module's name
 
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _SEES_CHECKPOINTS = _torch.has("saved_tensor_hooks")
@@ -34,7 +34,7 @@ class Router:
 
     def __init__(self) -> None:
         self.on_logged: Callable[[], None] = lambda: None
-        self.routes: weakref.WeakValueDictionary[object, Route] = weakref.WeakValueDictionary()
+        self.junctions: weakref.WeakValueDictionary[object, Junction] = weakref.WeakValueDictionary()
         """The last that was installed at each place."""
         self.serve(())
 
@@ -50,7 +50,7 @@ class Router:
 
 
 ROUTER = Router()
-_routes: weakref.WeakValueDictionary[str, "Route"] = weakref.WeakValueDictionary()
+_junctions: weakref.WeakValueDictionary[str, "Junction"] = weakref.WeakValueDictionary()
 
 
 def current_checkpoint() -> tuple[Any, bool]:
@@ -59,18 +59,18 @@ def current_checkpoint() -> tuple[Any, bool]:
     return checkpoint_of(hooks[0]) if hooks else (None, False)
 
 
-class Route:
+class Junction:
     """Called with a function's arguments by name, it runs one side of the pair."""
 
     def __init__(self, pair: Pair, place: object, trust: Trust | None = None, misfit: str | None = None) -> None:
         """`place` is that of its `Change`. `misfit` is why the pair can never be used."""
         self.pair, self.place, self.trust, self.misfit = pair, place, trust, misfit
         self._key, self._probes = f"{pair.label} {id(self)}", Probes(pair)
-        _routes[self._key] = self
+        _junctions[self._key] = self
 
     def start(self) -> None:
         """Each time that it is installed."""
-        ROUTER.routes[self.place] = self
+        ROUTER.junctions[self.place] = self
         self._probes.forget_failures()
 
     def __call__(self, arguments: Arguments) -> Any:
@@ -206,19 +206,19 @@ _devices_of_checkpoints: weakref.WeakKeyDictionary[Any, tuple[str, ...]] = weakr
 
 @constant_under_compile
 def _objection(key: str, kinds: Kinds) -> str | None:
-    return _routes[key].objection(kinds)
+    return _junctions[key].objection(kinds)
 
 
 @constant_under_compile
 def _examined_arguments(key: str) -> tuple[str, ...]:
-    trust = _routes[key].trust
+    trust = _junctions[key].trust
     return tuple(trust.on_arguments) if trust else ()
 
 
 @constant_under_compile
 def _objection_to_class(key: str, argument: str, kind: type) -> tuple[str | None, tuple[str, ...], str]:
     """Also the methods that an instance must not hide, and where `_of_classes` has the functions that they reach."""
-    trust, place = _routes[key].trust, f"of_{id(_routes[key])}_{argument}_{id(kind)}"
+    trust, place = _junctions[key].trust, f"of_{id(_junctions[key])}_{argument}_{id(kind)}"
     assert trust is not None
     walk = trust.of_class(kind, trust.on_arguments[argument])
     setattr(_of_classes, place, walk.named_functions)

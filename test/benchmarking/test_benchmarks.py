@@ -9,7 +9,7 @@ import torch
 from benchmarks import __main__ as command
 from benchmarks import measure, switching
 from benchmarks.case import Benchmark, Case, Peer, Target, difference
-from benchmarks.timing import peak_bytes
+from scenes.memory import peak_bytes
 
 SECONDS = {"mylib": 1e-3, "reference": 20e-3, "rival": 4e-3, "floor": 0.5e-3}
 

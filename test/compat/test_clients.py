@@ -17,7 +17,7 @@ from torchvision.models import detection
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import mylib
-from benchmarks.cases.models import calibrated, photo
+from scenes.models import calibrated, photo
 
 SMALL = {"num_classes": 5, "min_size": 128, "max_size": 128}
 FEW_BOXES = {"rpn_post_nms_top_n_test": 40, "box_detections_per_img": 8, "box_batch_size_per_image": 16}

@@ -265,7 +265,7 @@ def test_autocast_leaves_the_convolution_in_the_offsets_dtype(mm):
         assert_close(mm.deform_conv2d(x, offset, weight, *GEOMETRY, 2, 2), expected)
 
 
-def test_deformable_attention_by_both_routes(mm):
+def test_deformable_attention_both_ways(mm):
     value, shapes, locations, weights = ms_deform_attn.problem([(3, 5), (2, 2)]).values()
     tensors, module = (value, locations.double(), weights), sys.modules["mmcv.ops.multi_scale_deform_attn"]
     expected = with_gradients(lambda v, *rest: ms_deform_attn.reference(v, shapes, *rest), *tensors)

@@ -1,4 +1,4 @@
-"""`mylib.accelerate` on torchvision's operators, by every route."""
+"""`mylib.accelerate` on torchvision's operators, however they are reached."""
 
 import functools
 import subprocess

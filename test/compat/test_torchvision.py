@@ -13,8 +13,8 @@ from torchvision import ops as tv
 from torchvision.models.detection import RetinaNet, _utils, anchor_utils, roi_heads, rpn, ssd
 
 import mylib
-from benchmarks.inputs import random_boxes
 from mylib.compat.checking import tensors_in
+from scenes.boxes import random_boxes
 
 
 def boxes(count):

@@ -14,10 +14,10 @@ from support.switched import assert_left_alone, assert_served_exactly, assert_sw
 from torch.nn.functional import interpolate
 
 import mylib
-from benchmarks.cases.transformers_models import ellipses, sam_pipeline
 from mylib._torch import TorchDispatchMode
 from mylib.compat.checking import mismatch
 from mylib.compat.clients.transformers._deferred import with_deferred_resizes
+from scenes.models import ellipses, sam_pipeline
 
 FLIPS = 1e-4
 SIZES = [(75, 101), (20, 17)]

@@ -10,10 +10,8 @@ from support.replacements import reads_of
 from support.switched import assert_served_exactly
 
 import mylib
-from benchmarks.cases import yolo
-from benchmarks.cases._ultralytics import import_ultralytics
-from benchmarks.cases.assign import as_ultralytics_takes, training_batch
-from benchmarks.inputs import detections, random_boxes
+from scenes.boxes import detections, random_boxes, training_batch
+from scenes.ultralytics import as_ultralytics_takes, import_ultralytics
 
 pytestmark = pytest.mark.skipif(not find_spec("ultralytics"), reason="needs ultralytics")
 
@@ -230,23 +228,3 @@ def test_attention_of_rt_detr():
         assert_matches(*both_ways(lambda: layer(*inputs, [[4, 5], [2, 3]]).float(), "deformable attention"), 2**-7)
     with mylib.accelerate(layer) as handle:
         assert "way of its own" not in handle.report() and "no deformable attention" not in handle.report()
-
-
-@pytest.mark.parametrize(
-    ("build", "setting", "names"),
-    [
-        (yolo.prediction, yolo.YOLO_SEG, ["non_max_suppression", "process_mask"]),
-        (yolo.validation, yolo.YOLO_SEG, ["non_max_suppression", "process_mask", "_process_batch"]),
-        (yolo.validation, yolo.YOLO_OBB, ["non_max_suppression", "batch_probiou"]),
-        (yolo.training_step, yolo.YOLO_SEG, ["get_assigned_targets_and_loss", "calculate_segmentation_loss"]),
-        (yolo.training_step, yolo.YOLO_OBB, ["v8OBBLoss.loss"]),
-    ],
-    ids=["predict-seg", "validate-seg", "validate-obb", "train-seg", "train-obb"],
-)
-def test_whole_models_pass_the_check(build, setting, names):
-    case = build(yolo.replace(setting, side=128, objects=5, object_sides=(0.15, 0.4)))
-    expected = case.reference()
-    with mylib.accelerate(check=True) as handle:
-        assert case.check(case.reference(), expected) is None
-    assert all(any(called.endswith(name) for called in handle.calls) for name in names), handle.report()
-    assert handle.differences == []

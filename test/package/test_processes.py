@@ -1,7 +1,5 @@
 """mylib inside other people's programs: threads, forks, distributed training and long runs."""
 
-import ctypes
-import json
 import os
 import subprocess
 import sys
@@ -12,22 +10,7 @@ import torch
 from records import all_records, assert_identical
 from support import PROJECT_ROOT, processes
 from support.isolation import run_isolated
-
-needs_glibc = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
-
-# One benchmark for each family of threaded kernels.
-THREADED = [
-    "roi_align/mask-head",
-    "roi_align/train",
-    "roi_pool/train",
-    "ps_roi_align/rfcn",
-    "ps_roi_pool/rfcn",
-    "deform_conv2d/depthwise",
-    "deform_conv2d/train",
-    "reduce_max/short-rows",
-    "multiclass_nms/8k-80",
-    "ms_deform_attn/decoder",
-]
+from support.memory import needs_glibc
 
 
 def test_python_threads_call_every_operator_at_once():
@@ -73,24 +56,3 @@ def test_distributed_training_where_one_process_has_no_boxes(tmp_path):
 def test_memory_stays_flat_over_ten_thousand_calls_of_each_operator():
     growth = run_isolated(processes.growth_over_calls, 10_000)
     assert {name: size for name, size in growth.items() if size > 80_000} == {}  # malloc's least block is 32 bytes
-
-
-@needs_glibc
-@pytest.mark.subprocess
-def test_scratch_of_a_huge_call_is_not_kept():
-    kept = run_isolated(processes.kept_after_a_huge_call, [*THREADED, "nms/50k-aerial", "batched_nms/20k-80"])
-    assert {name: size for name, size in kept.items() if size > 100_000} == {}
-
-
-@pytest.mark.subprocess
-def test_kernels_use_torchs_threads():
-    script = f"""
-import json
-from support.processes import share_of_other_threads
-print(json.dumps({{name: [share_of_other_threads(name, threads) for threads in (1, 4)] for name in {THREADED}}}))
-"""
-    search = os.pathsep.join([str(PROJECT_ROOT), str(PROJECT_ROOT / "test")])
-    environment = os.environ | {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": search}
-    output = subprocess.run([sys.executable, "-c", script], env=environment, check=True, stdout=subprocess.PIPE).stdout
-    for name, (alone, with_helpers) in json.loads(output).items():
-        assert alone < 0.02 and with_helpers > 0.15, name

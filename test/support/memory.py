@@ -5,9 +5,11 @@ import os
 
 import pytest
 
-from benchmarks import timing
+from scenes import memory
 
 _PR_SET_THP_DISABLE = 41
+
+needs_glibc = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
 
 
 def peak_bytes(call, device: str) -> int:
@@ -17,6 +19,6 @@ def peak_bytes(call, device: str) -> int:
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
     try:
-        return timing.peak_bytes(call, device)
+        return memory.peak_bytes(call, device)
     finally:
         prctl(_PR_SET_THP_DISABLE, 0, 0, 0, 0)

@@ -30,8 +30,8 @@ def import_patched_modules(library):
 def run_probes(handle, library):
     """The labels that are switched, and why each other is not."""
     log = handle._log
-    for route in list(_routing.ROUTER.routes.values()):
-        if route.pair.label.startswith(library) and log in _routing.ROUTER.logs_of(route.place):
-            route.objection(())
+    for junction in list(_routing.ROUTER.junctions.values()):
+        if junction.pair.label.startswith(library) and log in _routing.ROUTER.logs_of(junction.place):
+            junction.objection(())
     failed = {label: reason for label, reason in log.unreached.items() if label.startswith(library)}
     return [label for label in log.switched if label.startswith(library) and label not in failed], failed

@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import os
-import time
 from datetime import timedelta
 
 import torch
@@ -11,7 +10,6 @@ from records import Record, all_records, assert_identical, tensors_in
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
-from benchmarks.cases import all_benchmarks
 from mylib import ops
 from support.calls import requiring_grad
 
@@ -57,30 +55,6 @@ def growth_over_calls(calls: int) -> dict[str, int]:
             step()
         growth[name] = allocated_bytes() - before
     return growth
-
-
-def kept_after_a_huge_call(names: list[str]) -> dict[str, int]:
-    """For each benchmark, the bytes still held after a call of twice the size that warmed it up."""
-    gc.freeze()
-    kept = {}
-    for name in names:
-        build = all_benchmarks()[name].build
-        build().run(ops)
-        before = allocated_bytes()
-        build(scale=2).run(ops)
-        kept[name] = allocated_bytes() - before
-    return kept
-
-
-def share_of_other_threads(name: str, threads: int) -> float:
-    """The part of a benchmark's processor time that is not the calling thread's. Idle threads must not spin."""
-    torch.set_num_threads(1)
-    case = all_benchmarks()[name].build()
-    torch.set_num_threads(threads)
-    process, caller = time.process_time(), time.thread_time()
-    while time.process_time() - process < 0.1:
-        case.run(ops)
-    return 1 - (time.thread_time() - caller) / (time.process_time() - process)
 
 
 def check_forked_workers() -> int:

@@ -24,8 +24,10 @@ from support.probes import import_patched_modules
 
 def bypassed_code(library):
     """The name of each definition that the library's switched functions bypass, by its digest."""
-    routes = [route for route in _routing.ROUTER.routes.values() if _routing.ROUTER.logs_of(route.place)]
-    walks = [walk for route in routes if route.pair.label.startswith(f"{library}.") for walk in _walks_of(route)]
+    junctions = [junction for junction in _routing.ROUTER.junctions.values() if _routing.ROUTER.logs_of(junction.place)]
+    walks = [
+        walk for junction in junctions if junction.pair.label.startswith(f"{library}.") for walk in _walks_of(junction)
+    ]
     if unimported := {name for walk in walks for name in walk.unimported if name.partition(".")[0] == library}:
         for name in unimported:
             importlib.import_module(name)
@@ -42,16 +44,16 @@ def assert_the_table_has(library):
         assert not missing, f"run `make released-code`: the table lacks {missing}"
 
 
-def _walks_of(route):
-    if route.trust is None:
+def _walks_of(junction):
+    if junction.trust is None:
         return []
-    route.trust.walks.clear()  # of whatever else has run
-    if route.objection(()):
+    junction.trust.walks.clear()  # of whatever else has run
+    if junction.objection(()):
         return []
-    for arguments in route.pair.probes(Sample()):
-        route.trust.objection_to(arguments)
-    _follow_instances(route.trust)
-    return list(route.trust.walks.values())
+    for arguments in junction.pair.probes(Sample()):
+        junction.trust.objection_to(arguments)
+    _follow_instances(junction.trust)
+    return list(junction.trust.walks.values())
 
 
 def _follow_instances(trust):

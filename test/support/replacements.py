@@ -49,7 +49,7 @@ def reads_of(call):
 
 def pairs_of(handle, library):
     """The Python functions of the library that are switched."""
-    pairs = (route.pair for route in list(_routing._routes.values()))
+    pairs = (junction.pair for junction in list(_routing._junctions.values()))
     switched = {p.label: p for p in pairs if p.label in handle._log.switched and p.label.startswith(f"{library}.")}
     return [pair for _, pair in sorted(switched.items())]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from benchmarks.cases._ultralytics import import_ultralytics
+from scenes.ultralytics import import_ultralytics
 
 
 def ultralytics_module(name: str):

@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from mylib.compat._pair import Arguments, Pair, run_with
-from mylib.compat._routing import Route
+from mylib.compat._routing import Junction
 from mylib.compat.checking._probe import Sample
 from mylib.compat.patching._origins import LIBRARIES, is_the_users, layers_of, package_of
 from mylib.compat.patching._parameters import Parameters
@@ -36,7 +36,7 @@ class Replacement:
     bypasses: Sequence[str]
     in_models: bool
     settings: dict[str, Any]
-    _prepared: dict[FunctionType, tuple[Redirect, Route]] = dataclasses.field(default_factory=dict)
+    _prepared: dict[FunctionType, tuple[Redirect, Junction]] = dataclasses.field(default_factory=dict)
 
     def install(self, label: str, owner: Any, function: Any) -> Undo:
         inner = layers_of(function)[-1]
@@ -48,11 +48,11 @@ class Replacement:
             raise Unreachable(f"it is a {type(function).__name__} here, not a Python function")
         if function not in self._prepared or not self._prepared[function][0].still_fits():
             self._prepared[function] = self._prepare(label, owner, function)
-        redirect, route = self._prepared[function]
-        route.start()
+        redirect, junction = self._prepared[function]
+        junction.start()
         return redirect.install()
 
-    def _prepare(self, label: str, owner: Any, function: FunctionType) -> tuple[Redirect, Route]:
+    def _prepare(self, label: str, owner: Any, function: FunctionType) -> tuple[Redirect, Junction]:
         original, replacement = copy_of(function), self.function
         parameters, defaults = Parameters(original), original.__defaults__
         misfit = MISFITS[function] = parameters.misfit(Parameters(replacement))
@@ -71,13 +71,15 @@ class Replacement:
                 yield {**parameters.defaults, **known}
 
         trust = None if "*" in self.keeps else Trust(function, owner, self.keeps, self.bypasses)
-        route = Route(Pair(label, self.name or label, ours, theirs, probes, **self.settings), function, trust, misfit)
+        junction = Junction(
+            Pair(label, self.name or label, ours, theirs, probes, **self.settings), function, trust, misfit
+        )
 
         def handle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if function.__defaults__ != defaults or misfit:
-                return route.leave(misfit or "its defaults have been changed", lambda: as_it_is(args, kwargs))
+                return junction.leave(misfit or "its defaults have been changed", lambda: as_it_is(args, kwargs))
             arguments = parameters.bind(args, kwargs)
-            return original(*args, **kwargs) if arguments is None else route(arguments)
+            return original(*args, **kwargs) if arguments is None else junction(arguments)
 
         def as_it_is(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if function.__defaults__ == defaults:
@@ -86,4 +88,4 @@ class Replacement:
             changed.__defaults__ = function.__defaults__
             return changed(*args, **kwargs)
 
-        return Redirect(function, original, handle), route
+        return Redirect(function, original, handle), junction

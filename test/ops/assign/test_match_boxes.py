@@ -5,9 +5,9 @@ from records._scenes import SCENES
 from records.match_boxes import by_matcher
 from support.memory import peak_bytes
 
-from benchmarks.inputs import anchor_boxes, random_boxes
 from mylib import ops
 from mylib.ops._definition import definition_of
+from scenes.boxes import anchor_boxes, random_boxes
 
 
 def on(device, *arguments):

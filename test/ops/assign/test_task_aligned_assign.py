@@ -6,9 +6,10 @@ from support.memory import peak_bytes
 from support.snippets import python_blocks
 from support.yolo import ultralytics_module
 
-from benchmarks.cases.assign import as_ultralytics_takes, training_batch
 from mylib import ops
 from mylib.ops._definition import definition_of
+from scenes.boxes import training_batch
+from scenes.ultralytics import as_ultralytics_takes
 
 
 @pytest.fixture(params=["kernel", "definition"])

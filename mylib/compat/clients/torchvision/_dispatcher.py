@@ -20,7 +20,7 @@ from mylib._torch import (
 )
 from mylib.compat._log import Log
 from mylib.compat._pair import Pair
-from mylib.compat._routing import ROUTER, Route, current_checkpoint
+from mylib.compat._routing import ROUTER, Junction, current_checkpoint
 from mylib.compat.checking._comparison import HALVES
 from mylib.compat.clients import Arguments, Change, Sample, Unreachable, patches, tensors_in
 from mylib.compat.clients.torchvision._kernels import KERNELS
@@ -61,21 +61,21 @@ def _override(name: str, device: str) -> Undo:
     if names != list(inspect.signature(kernel).parameters):
         raise Unreachable(f"this torchvision has another schema, {schema_of(operator)}")
     original, keys = torch.library.get_kernel(operator, key), DispatchKeySet(getattr(DispatchKey, key))
-    route, is_backward = _route(name, device, kernel, tuple(names)), name.endswith("_backward")
-    route.pair.original = lambda arguments: original.call_boxed(keys, *arguments.values())
-    route.start()
+    junction, is_backward = _junction(name, device, kernel, tuple(names)), name.endswith("_backward")
+    junction.pair.original = lambda arguments: original.call_boxed(keys, *arguments.values())
+    junction.start()
 
     def run(*args: Any) -> Any:
         arguments = dict(zip(names, args, strict=True))
         # torchvision's backward kernels refuse most 16-bit tensors, so mylib's stay for a graph that holds some.
         if is_backward:
             is_owed = not ROUTER.logs_of(label) and _has_halves(args)
-            return route.pair.ours(arguments) if is_owed else route(arguments)
+            return junction.pair.ours(arguments) if is_owed else junction(arguments)
         if _has_halves(args) and any(tensor.requires_grad for tensor in tensors_in(args)):
             saved = current_checkpoint()[0] or arguments.get("rois", arguments.get("offset"))
             if saved is not None:
                 hold_for_the_life_of(saved, _label(f"_{name}_backward", device))
-        return route(arguments)
+        return junction(arguments)
 
     library = torch.library.Library("torchvision", "IMPL")
     with warnings.catch_warnings():
@@ -85,7 +85,7 @@ def _override(name: str, device: str) -> Undo:
 
 
 @functools.cache
-def _route(name: str, device: str, kernel: Callable[..., Any], names: tuple[str, ...]) -> Route:
+def _junction(name: str, device: str, kernel: Callable[..., Any], names: tuple[str, ...]) -> Junction:
     """It outlives `undo`, with the outcomes of its probes. Its original is set each time that it is installed."""
 
     def ours(arguments: Arguments) -> Any:
@@ -94,7 +94,7 @@ def _route(name: str, device: str, kernel: Callable[..., Any], names: tuple[str,
             return kernel(**arguments)
 
     label, probes = _label(name, device), None if name.endswith("_backward") else functools.partial(_probes, names)
-    return Route(Pair(label, f"torchvision::{name}", ours, ours, probes, is_safe=_is_safe, is_kernel=True), label)
+    return Junction(Pair(label, f"torchvision::{name}", ours, ours, probes, is_safe=_is_safe, is_kernel=True), label)
 
 
 def _has_halves(args: tuple[Any, ...]) -> bool:

@@ -1,8 +1,10 @@
 """Seeded operator inputs shaped like those of real detectors."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+import torchvision
 from torch import Tensor
 
 
@@ -61,3 +63,19 @@ def anchor_boxes(side: int) -> Tensor:
     )
     halves = strides[:, None, None] * shapes
     return torch.cat([points[:, None] - halves, points[:, None] + halves], 2).flatten(0, 1)
+
+
+def training_batch(objects: Sequence[int], side: int, classes: int, rotated: bool = False) -> tuple[Tensor, ...]:
+    """The tensors that task_aligned_assign takes, for images with so many objects each."""
+    points, strides = anchor_points(side)
+    reach = 3 * strides[:, None] * (0.4 * torch.randn(len(objects), len(points), 4)).exp()
+    boxes = torch.cat([points - reach[..., :2], points + reach[..., 2:]], 2)
+    truth = torch.stack([random_boxes(max(objects), side, side, (8, side / 2)) for _ in objects])
+    valid = torch.arange(max(objects)) < torch.tensor(objects)[:, None]
+    if rotated:
+        boxes, truth = (
+            torch.cat([torchvision.ops.box_convert(b, "xyxy", "cxcywh"), -90 * torch.rand_like(b[..., :1])], 2)
+            for b in (boxes, truth)
+        )
+    scores, labels = torch.rand(len(objects), len(points), classes), torch.randint(classes, valid.shape)
+    return scores, boxes, points, truth * valid[..., None], labels, valid
