@@ -36,7 +36,7 @@ def _wrapped(function: Function) -> Function:
     parameters = inspect.signature(function, eval_str=True).parameters
     names = tuple(parameters)
     options = tuple(name for name in names if "Tensor" not in str(parameters[name].annotation))
-    # Annotations, as `decode_rle` takes them, are data: looking through them would cost more than decoding.
+    # `decode_rle`'s list of masks is data, not a number: searching it for tensors would cost more than decoding.
     numbers = [name for name in options if "Mapping" not in str(parameters[name].annotation)]
     owner, placed_options = function.__name__, tuple((names.index(name), name) for name in numbers)
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
 from mylib.ops._definition import through_the_cpu
 from mylib.ops._polygons import PolygonReader, as_list, as_tensor, spans_between
@@ -31,7 +32,7 @@ def encode_rle(masks: Tensor, compressed: bool = True) -> list[dict[str, Any]]:
         compressed: give the counts as bytes of ASCII, which `.decode()` makes fit for JSON, and not as a list of ints.
     """
     parts: Sequence[Any]
-    if compressed and not is_compiling():
+    if compressed and not (is_compiling() or is_tracing()):  # A graph cannot hold a string.
         parts = torch.ops.mylib._encode_rle_lines(masks).encode().split()
     else:
         counts, spans = torch.ops.mylib._encode_rle(masks, compressed)

@@ -18,11 +18,13 @@ HARMLESS = 0.75
 
 def assert_matches_despite_hostile_values(record: Record, arguments: Arguments, actual, expected, reference) -> None:
     """`reference(arguments)` gave `expected`. It is asked again without the hostile values, to see their reach."""
-    names = {*record.data, *record.differentiable}
+    names = {*record.data, *record.differentiable, *record.boxes}
     variables, terms = tensors_in(arguments, record.differentiable), tensors_in(arguments, names)
     tolerance = record.tolerance_for(arguments)
     any_hostile = any((is_hostile(tensor) | is_denormal(tensor)).any() for tensor in terms)
-    may_overflow = any(largest_finite(tensor) > MAY_OVERFLOW for tensor in variables)
+    may_overflow = any(
+        largest_finite(tensor) > MAY_OVERFLOW for tensor in (*variables, *tensors_in(arguments, record.boxes))
+    )
     may_overflow |= any(is_denormal(tensor).any() for tensor in tensors_in(arguments, record.boxes))  # in a ratio
     may_overflow &= "overflow" in ALLOWANCES
     has_derivative = all(tensor.isfinite().all() for tensor in variables) or "no derivative" not in ALLOWANCES

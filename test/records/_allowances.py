@@ -8,7 +8,7 @@ ALLOWANCES = {
     "cancellation": (
         "A small sum of larger terms has the rounding of those terms. It may be off by as much as the reference moves "
         "when each input moves by a quarter of the tolerance, but out of a hostile value's reach by no more than the "
-        "tolerance itself."
+        "tolerance itself. ProbIoU, which is 1 less a root, may also be off by one rounding of 1."
     ),
     "undecided": (
         "A value within rounding of a threshold or of a rival may fall either way. The record says which ones are."

@@ -89,7 +89,9 @@ class Record:
     differentiable: tuple[str, ...] = ()
     """Arguments that get a gradient whenever a result is floating. The suite checks that no other does."""
     boxes: tuple[str, ...] = ()
-    """Those of `data` whose rows are boxes. A hostile value that reaches a box's gradient reaches all of it."""
+    """Arguments whose rows are boxes in a formula. A hostile value that reaches a box's gradient reaches all of it."""
+    is_one_less_a_term: bool = False
+    """The result is 1 less a term near 1, and so has a rounding of 1 however small it is."""
     finite_differences: bool = True
     """False where the gradient is, on purpose, not the slope of the result."""
     undecided: Callable[..., Any] | None = None
@@ -234,7 +236,8 @@ class Record:
             moves = torch.stack(
                 [other.double() - first.double() for other in (first, *others) if other.shape == first.shape]
             )
-            errors.append(moves.abs().nan_to_num(0, 0).amax(0) * ("cancellation" in ALLOWANCES))
+            least = torch.finfo(first.dtype).eps if self.is_one_less_a_term and not errors else 0.0
+            errors.append(moves.abs().nan_to_num(0, 0).amax(0).clamp(min=least) * ("cancellation" in ALLOWANCES))
         return tuple(errors)
 
     def assert_matches(self, actual, expected, arguments: Arguments, note: str = "") -> None:

@@ -145,7 +145,7 @@ RECORDS = [
         ("boxes",),
         coordinates=("truth", "weights", "strides"),
         discrete=("matches",),
-        boxes=("boxes",),
+        boxes=("boxes", "truth"),
         finite_differences=False,  # the complete IoU holds the aspect's weight constant
         bad_inputs=(
             *BAD_MATCHES,

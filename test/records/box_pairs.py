@@ -85,6 +85,7 @@ RECORDS = [
         "box_probiou",
         "bool paired=False, float eps=0., float variance_floor=0.",
         columns=5,
+        is_one_less_a_term=True,
         bad_inputs=(
             BAD_EPS,
             BadInput("NaN floor", {"variance_floor": float("nan")}, "variance_floor must be finite"),

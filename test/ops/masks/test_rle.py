@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from records import Draw, assert_identical
 from records._binary_masks import random_masks
 from records.rle import lengths_in, text_of
+from support import torchscript
 
 from mylib import ops
 
@@ -160,3 +161,14 @@ def test_a_line_break_in_the_counts_makes_no_second_mask(counts):
 def test_an_array_of_lengths_among_bytes_is_not_read_as_text():
     masks = ops.decode_rle([rle(b"U2", [1, 69]), rle(np.array([0, 69], np.uint8), [1, 69])])
     assert masks.sum((1, 2)).tolist() == [0, 69]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "capture",
+    [lambda f, masks: torchscript.trace(f, masks), lambda f, _: torch.compile(f, backend="eager")],
+    ids=["trace", "compile"],
+)
+def test_a_round_trip_runs_inside_a_captured_function(capture):
+    masks = torch.rand(3, 5, 6) > 0.5
+    assert_identical(capture(lambda given: ops.decode_rle(ops.encode_rle(given)) & given, masks)(masks), masks)
