@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from mylib.ops._anchor_losses import logit_entropy
 from mylib.ops._definition import definition
 from mylib.ops._mask_routes import inside, mixed
 
@@ -31,6 +32,4 @@ def _assembled_mask_loss(prototypes: Tensor, coefficients: Tensor, boxes: Tensor
     wanted = inside(boxes, *prototypes.shape[1:])
     logits = torch.where(wanted, mixed(prototypes, coefficients), 0)
     truth = (targets.detach() if targets.is_floating_point() else targets != 0).to(logits.dtype)
-    # The small term is added last, so that the loss of a confident, right logit keeps its digits.
-    below, margin = torch.where(logits < 0, logits, 0), torch.where(logits < 0, -logits, logits)
-    return torch.where(wanted, ((1 - truth) * logits - below) + (-margin).exp().log1p(), 0).sum((1, 2))
+    return torch.where(wanted, logit_entropy(logits, truth), 0).sum((1, 2))

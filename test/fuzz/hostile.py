@@ -71,12 +71,12 @@ def assert_matches_despite_hostile_values(record: Record, arguments: Arguments, 
         if torch.allclose(got.double(), wanted.double(), tolerance + torch.finfo(got.dtype).eps, 0, equal_nan=True):
             continue
         reached = reach(position) if any_hostile else torch.zeros_like(ours)
-        compare(got, wanted, position, ~reached, 0.0, tolerance, f"{note} out of any hostile value's reach,")
+        may_vanish = position >= first_gradient and record.boxes and "vanishing gradient" in ALLOWANCES
+        least_scale = 1 / LARGEST_ORDINARY if may_vanish else 0.0
+        compare(got, wanted, position, ~reached, least_scale, tolerance, f"{note} out of any hostile value's reach,")
         if may_overflow or (position >= first_gradient and not has_derivative):
             reached &= ~(ours | theirs)
-        scale = largest_finite(wanted) - largest_finite(wanted[reached])
-        if position >= first_gradient and record.boxes and "vanishing gradient" in ALLOWANCES:
-            scale += 1 / LARGEST_ORDINARY
+        scale = largest_finite(wanted) - largest_finite(wanted[reached]) + least_scale
         compare(got, wanted, position, reached, scale, torch.inf, note)
 
 

@@ -25,8 +25,8 @@ ALLOWANCES = {
         "There is no gradient at a point that is not finite, so there too only finite elements are compared."
     ),
     "vanishing gradient": (
-        "A huge box's gradient is a difference of terms near 1 over its size, which may be all rounding. It is held "
-        "to the scale of the largest ordinary box's."
+        "A box's gradient is a difference of terms near 1 over its size. For a huge box, or where it should be 0, that "
+        "may be all rounding. It is held to the scale of the largest ordinary box's."
     ),
     "whole point": ("One coordinate that is not finite spoils the gradient of its whole point."),
     "whole box": ("A hostile value that reaches one number of a box's gradient reaches all of it."),

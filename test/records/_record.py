@@ -71,7 +71,8 @@ class Record:
     under its own name, such as "_encode_rle", and the tests then call it directly."""
     schemas: tuple[str, ...]
     """`str(op.default._schema)` of the operator and of each private operator behind it. The samples must reach
-    them all, but for those named `_check_...`, which a shape rule in Python calls to refuse bad input."""
+    them all, but for those named `_check_...`, which a shape rule in Python calls to refuse bad input, and
+    `..._lines`, which call the operator for a Python function that holds its counts as text."""
     sample: Callable[[Draw], Arguments]
     """Valid keyword arguments, in a form that both the function and torch.ops take. Over the seeds, samples should
     reach every option and every path of the kernel. See `Draw`."""
@@ -137,7 +138,7 @@ class Record:
     def private_operators(self) -> set[str]:
         """The qualified names of those that a call or its backward passes can reach."""
         names = {schema.partition("(")[0] for schema in self.schemas} - {f"mylib::{self.name}"}
-        return {name for name in names if not name.startswith("mylib::_check_")}
+        return {name for name in names if not name.startswith("mylib::_check_") and not name.endswith("_lines")}
 
     @property
     def floating(self) -> tuple[str, ...]:

@@ -2,7 +2,8 @@
 //
 // Packing a mask into bits also finds the box around it, which is all that masks_to_boxes needs. The other two keep
 // the words within that box, in upright strips one word wide. Two masks are compared only where their boxes meet: there
-// each strip is one run of words in both, and the shared pixels are a count of bits.
+// each strip is one run of words in both, and the shared pixels are a count of bits. mask_iou compares tiny masks
+// whole.
 //
 // mask_nms goes through each class from the best score down, and compares a mask with the kept ones only. It skips the
 // count where the areas and the boxes already hold the overlap under the threshold.

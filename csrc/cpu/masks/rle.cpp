@@ -4,6 +4,8 @@
 // To encode, a row's bits are compared with those of the row above, which marks where 64 columns change at once. Only
 // the marks are sorted into their columns. To decode, the ends of each run are marked in a clear mask, and each row is
 // then combined with the one above. Both work only within the box around the set pixels. Threads share out the masks.
+//
+// Very thin masks are the exception: they are copied into the order of their columns, and painted pixel by pixel.
 #include <torch/library.h>
 
 #include <algorithm>
@@ -22,7 +24,7 @@ namespace mylib::cpu {
 namespace {
 
 constexpr int64_t kFewestPixelsForThreads = 1 << 16, kPixelsPerTask = 1 << 13;
-constexpr int64_t kPixelsPerRun = 16;  // that are drawn in the time of one
+constexpr int64_t kPixelsPerRun = 16;  // A run costs as much as drawing this many pixels.
 constexpr int64_t kFewestRowsToCombine = 4, kFewestColumnsToCombine = 16;
 
 class RunFinder {
@@ -223,8 +225,11 @@ void draw_line(const Count* begin, const Count* end, uint8_t* line, const uint8_
   bool set = true;
   rle::for_each_run(begin, end, 0, [&](int64_t length) {
     set = !set;
-    length <= kStroke&& end_of_room - line >= kStroke ? std::memset(line, set, kStroke)
-                                                      : std::memset(line, set, length);
+    if (length <= kStroke && end_of_room - line >= kStroke) {
+      std::memset(line, set, kStroke);
+    } else {
+      std::memset(line, set, length);
+    }
     line += length;
   });
 }

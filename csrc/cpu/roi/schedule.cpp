@@ -25,7 +25,8 @@ int64_t bands_for(int64_t tasks, int64_t height, bool threaded) {
 RoiSchedule::RoiSchedule(const RoiJob& job, BoxList boxes, bool threaded) : job_(job), bins_per_task_(job.lanes) {
   const int64_t wanted_tasks = threaded ? kTasksPerThread * thread_count() : 1;
   boxes_.reserve(boxes.size());
-  // The forward of planes can cut its boxes into groups instead, at no cost.
+  // Position-sensitive tasks take fewer bins each until there are enough tasks. A forward without tiles needs no
+  // such cut, since it can share out the boxes at no cost.
   if (job.backward || job.maps[0].layout == RoiLayout::kTiled) {
     const int64_t slices = job.batch * ceil_div(job.channels, widest_slice(job.maps[0].layout));
     while (bins_per_task_ > 1 && slices * ceil_div(job.bins(), bins_per_task_) < wanted_tasks) bins_per_task_ /= 2;

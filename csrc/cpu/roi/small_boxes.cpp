@@ -18,7 +18,8 @@ constexpr double kCostOfSample = 4, kCostOfPixel = 1.2, kCostOfValue = 3;
 constexpr double kCostOfTaps = 120, kCostOfTapList = 20;
 constexpr double kCostOfPlanes = 70, kCostOfLine = 30, kCostOfSensitiveBin = 25;
 constexpr int64_t kLineBytes = 32;
-constexpr int64_t kValuesPerTask = 1024, kValuesPerBox = 8;  // the latter take as long as locating it
+constexpr int64_t kValuesPerTask = 1024;
+constexpr int64_t kValuesPerBox = 8;  // Locating a box costs as much as pooling this many values.
 constexpr int64_t kMostUnlistedSamples = 4, kMostRotatedSamples = 16;
 constexpr size_t kPlanesAtOnce = 4;
 

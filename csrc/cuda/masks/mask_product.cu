@@ -4,7 +4,7 @@
 // belongs to one thread, warp or block, so there are no atomics and every result is deterministic.
 #include "cuda/masks/mask_product.h"
 
-#include "common/numeric.h"
+#include "common/logit_entropy.h"
 #include "cuda/base/collective.cuh"
 #include "cuda/base/launch.cuh"
 #include "cuda/base/maps.cuh"
@@ -63,10 +63,7 @@ __global__ void sum_cross_entropy(Product<T> product, Maps targets, T* losses) {
   for (int64_t number : warp_stride(row_count(product))) {
     const Row<T> row(product, number);
     T sum = 0;
-    for (int x : row.columns) {
-      const T logit = row.logit(product, x);
-      sum += (1 - row.target(targets, x)) * logit - lesser(logit, T(0)) + log1p_of(exp_of(-abs_of(logit)));
-    }
+    for (int x : row.columns) sum += logit_entropy<T>(row.logit(product, x), row.target(targets, x));
     sum = warp_reduce(sum, Sum{});
     if (lane_index() == 0) losses[number] = sum;
   }

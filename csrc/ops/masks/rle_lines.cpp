@@ -25,7 +25,7 @@ std::string encode_lines(const at::Tensor& masks) {
   return text;
 }
 
-// The last line has no end.
+// Line breaks separate the masks. Unlike in the result of `encode_lines`, none follows the last.
 at::Tensor decode_lines(std::string_view text, c10::SymIntArrayRef size) {
   const at::Tensor counts = at::detail::empty_cpu({static_cast<int64_t>(text.size())}, at::kByte);
   const at::Tensor spans = at::detail::empty_cpu({std::count(text.begin(), text.end(), '\n') + 1, 2}, at::kLong);

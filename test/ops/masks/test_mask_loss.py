@@ -79,3 +79,10 @@ def test_targets_outside_a_box_do_not_count(device):
 def test_no_map_is_stored_for_each_mask():
     arguments = problem(300, 8, 160, 160)
     assert peak_bytes(lambda: assembled_mask_loss(*arguments).sum().backward(), "cpu") < arguments[3].nbytes / 4
+
+
+def test_an_infinite_logit_gives_the_limit(device):
+    prototypes, coefficients = torch.ones(1, 1, 1), torch.tensor([[math.inf], [-math.inf]]).repeat(2, 1)
+    boxes, targets = torch.tensor([[0.0, 0, 1, 1]]).repeat(4, 1), torch.tensor([1.0, 0, 0, 1]).view(4, 1, 1)
+    losses = assembled_mask_loss(*(tensor.to(device) for tensor in (prototypes, coefficients, boxes, targets)))
+    assert losses.tolist() == [0, 0, math.inf, math.inf]

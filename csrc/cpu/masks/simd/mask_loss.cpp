@@ -8,6 +8,7 @@
 
 #include <c10/util/ArrayRef.h>
 
+#include "common/logit_entropy.h"
 #include "cpu/base/simd/logistic.h"
 #include "cpu/base/simd/prefetch.h"
 #include "cpu/base/simd/transpose.h"
@@ -37,12 +38,6 @@ struct Patch {
 
 template <typename T>
 constexpr int64_t kPatchSize = R * kLanes<T>;
-
-template <typename V>
-C10_ALWAYS_INLINE V cross_entropy(V logit, V target) {
-  const V linear = (V(1) - target) * logit - lesser(logit, V(0));
-  return linear + Logistic<V>::log1p_of_fraction(Logistic<V>::exp_of_minus(abs_of(logit)));
-}
 
 template <typename V>
 C10_ALWAYS_INLINE V sigmoid(V logit) {
@@ -226,7 +221,7 @@ void MaskLossKernels<kSet, T>::forward(const MaskLossProblem<T>& problem, T* mem
     for (int64_t x = 0; x < problem.prototypes.width; x += kLanes<T>) {
       for (const Member<T>* member : tiles.meeting(x)) {
         const Patch<T> losses = tiles.inside(*member, x, tiles.logits(*member, x),
-                                             [](auto logit, auto target) { return cross_entropy(logit, target); });
+                                             [](auto logit, auto target) { return logit_entropy(logit, target); });
         const Vec<T> sum = (losses.rows[0] + losses.rows[1]) + (losses.rows[2] + losses.rows[3]);
         member_losses[member->number] += at::vec::vec_reduce_all<T>([](auto a, auto b) { return a + b; }, sum);
       }

@@ -1,6 +1,6 @@
 // These are plain integer loops, which the compiler vectorises for each instruction set: at::vec has no NEON integer
 // vectors in the oldest supported torch. Each function runs along whichever axis of the block is adjacent in memory.
-// Rows shorter than a vector go to short_runs.h.
+// Rows shorter than a vector go to short_runs.h, and on AVX2 long runs of doubles are compared as doubles.
 #include "cpu/reduce/simd/reduce.h"
 
 #include <c10/util/bit_cast.h>

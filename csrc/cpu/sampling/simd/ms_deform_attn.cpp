@@ -59,7 +59,7 @@ Scratch<T> zeros(int64_t count) {
 
 template <typename T, typename Target, typename Source>
 C10_ALWAYS_INLINE void copy_row(Target* target, const Source* source, int64_t depth) {
-  // So many channels are copied faster one by one than as part of a vector.
+  // Up to this many values are copied faster one by one than as part of a vector.
   constexpr int64_t kMostScalarChannels = std::is_same_v<Target, T> ? 3 : 7;
   if (depth > kMostScalarChannels) return convert_row<T>(target, source, depth);
   for (int64_t i = 0; i < kMostScalarChannels; ++i) {

@@ -12,8 +12,8 @@ namespace mylib::cpu {
 // Points are located this many at a time.
 constexpr int64_t kPointChunk = 256;
 
-// Whether so many points fall on the edge of a map that it would be slow to handle each alone. Any other map has a
-// cell.
+// Whether so many points fall on the edge of a map that it would be slow to handle each alone. If not, the map is at
+// least 2 by 2, so the cell at offset 0 can be read.
 inline bool is_mostly_edge(int64_t height, int64_t width) {
   constexpr int64_t kFewestPointsPerEdgePoint = 12;
   return kFewestPointsPerEdgePoint * (height + width) > height * width;
