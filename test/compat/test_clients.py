@@ -220,6 +220,7 @@ def test_the_report_on_other_models_is_true():
 
 
 @pytest.mark.filterwarnings("ignore:.*create_unbacked_symint")
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch cannot export torchvision's own slice of the kept")
 @torch.no_grad()
 def test_ssd_exports_on_request():
     anchors = detection.anchor_utils.DefaultBoxGenerator([[2]])

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from records.box_pairs import CLAMP_HAS_A_SLOPE_AT_0
 from support import torchscript
 from support.replacements import reads_of
 from support.switched import assert_left_alone, assert_served_exactly, assert_switched
@@ -48,9 +49,7 @@ def test_overlaps_of_integers_keep_torchvisions_rounding():
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["box_iou", "complete_box_iou", "generalized_box_iou_loss"])
 def test_overlaps_of_16_bit_boxes(name, half):
-    if (name, half) == ("complete_box_iou", torch.bfloat16) and torch.func.grad(lambda x: x.clamp(min=0))(
-        torch.zeros(())
-    ):
+    if (name, half) == ("complete_box_iou", torch.bfloat16) and CLAMP_HAS_A_SLOPE_AT_0:
         pytest.skip("this torch gives boxes that just touch another gradient, so the probe rightly declines")
     for second in (boxes(30), boxes(30).to(half)):
         assert_served_exactly(name, getattr(tv, name), boxes(30).to(half), second, autocast=half == torch.bfloat16)

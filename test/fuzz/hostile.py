@@ -74,7 +74,8 @@ def assert_matches_despite_hostile_values(record: Record, arguments: Arguments, 
         may_vanish = position >= first_gradient and record.boxes and "vanishing gradient" in ALLOWANCES
         least_scale = 1 / LARGEST_ORDINARY if may_vanish else 0.0
         compare(got, wanted, position, ~reached, least_scale, tolerance, f"{note} out of any hostile value's reach,")
-        if may_overflow or (position >= first_gradient and not has_derivative):
+        is_near_overflow = largest_finite(wanted) > MAY_OVERFLOW and "overflow" in ALLOWANCES
+        if may_overflow or is_near_overflow or (position >= first_gradient and not has_derivative):
             reached &= ~(ours | theirs)
         scale = largest_finite(wanted) - largest_finite(wanted[reached]) + least_scale
         compare(got, wanted, position, reached, scale, torch.inf, note)

@@ -479,6 +479,7 @@ def one_lstm_step(self, x, state):
     return y[0], state
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch gives a traced LSTM's state the wrong shape")
 @pytest.mark.parametrize("x_needs_grad", [False, True])
 def test_a_step_with_an_lstm_trains(x_needs_grad):
     layer = L.Recurrent(Step(one_lstm_step, lstm=nn.LSTM(3, 4, num_layers=2)))

@@ -1,5 +1,6 @@
 from functools import partial
 
+import torch
 import torchvision
 
 from mylib.ops._definition import definition_of
@@ -45,11 +46,17 @@ def torchvision_loss(name, boxes1, boxes2, **options):
     return getattr(torchvision.ops, name)(boxes1.expand(shape), boxes2.expand(shape), **options)
 
 
+# Older releases of torch give clamp a slope of 1 at its bound, and so another gradient to boxes that just touch.
+_ZERO = torch.zeros((), requires_grad=True)
+CLAMP_HAS_A_SLOPE_AT_0 = bool(torch.autograd.grad(_ZERO.clamp(min=0), _ZERO)[0])
+
+
 def record(name, options, columns=4, bad_inputs=(), **fields):
     def reference(boxes1, boxes2, **options):
         return definition_of(name)(boxes1, boxes2, **options)
 
     slopes = "complete" not in name  # CIoU's α is a constant in derivatives
+    fields.setdefault("torchvision_gradients", not CLAMP_HAS_A_SLOPE_AT_0)
     return pair_record(name, options, columns, bad_inputs, reference=reference, finite_differences=slopes, **fields)
 
 

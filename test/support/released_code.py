@@ -37,10 +37,15 @@ def bypassed_code(library):
 
 
 def assert_the_table_has(library):
-    """Under `accelerate`. A release that is newer than the table has nothing to be held to."""
-    listed = [version for name, version in _releases.table() if name == library]
-    if not listed or version_of(library) in listed:
-        missing = sorted(name for found, name in bypassed_code(library).items() if not _releases.is_released(found))
+    """Under `accelerate`. A release that the table does not list has nothing to be held to, be it of a dependency."""
+
+    def is_listed(owner):
+        listed = [version for name, version in _releases.table() if name == owner]
+        return not listed or version_of(owner) in listed
+
+    if is_listed(library):
+        unknown = (name for found, name in bypassed_code(library).items() if not _releases.is_released(found))
+        missing = sorted(name for name in unknown if is_listed(name.partition(".")[0]))
         assert not missing, f"run `make released-code`: the table lacks {missing}"
 
 

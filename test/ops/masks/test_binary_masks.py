@@ -111,6 +111,7 @@ def test_an_empty_list_of_masks_has_no_boxes():
     assert_identical(ops.masks_to_boxes(torch.tensor([])), torch.zeros(0, 4))
 
 
+@pytest.mark.skipif(torchvision.__version__.startswith("0.24."), reason="this torchvision refuses a blank mask")
 @given(SEEDS, SIZES)
 def test_boxes_are_torchvisions(seed, size):
     masks = random_masks(Draw(seed), 5, size)
