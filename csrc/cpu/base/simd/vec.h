@@ -86,7 +86,8 @@ C10_ALWAYS_INLINE Vec<T> load_as(const Stored* source, int64_t count) {
     return Vec<T>::loadu(source, count);
   } else {
 #if defined(CPU_CAPABILITY_AVX2)
-    // at::vec would copy the values to memory, and wait for that copy. The mask covers pairs, so the last is apart.
+    // at::vec would copy the values to memory, and wait for that copy. The masked load moves 32-bit pairs, so the last
+    // value, which may have no partner, is inserted separately.
     if (count <= 0) return Vec<T>(0);
     const __m128i lane = _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7);
     const __m128i pairs =
