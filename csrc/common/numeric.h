@@ -14,6 +14,7 @@ namespace mylib {
 template <typename V>
 struct Math {
   static MYLIB_HOST_DEVICE V select(bool condition, V yes, V no) { return condition ? yes : no; }
+  static MYLIB_HOST_DEVICE bool in_every_lane(bool condition) { return condition; }
   static MYLIB_HOST_DEVICE V lesser(V a, V b) { return b < a ? b : a; }
   static MYLIB_HOST_DEVICE V greater(V a, V b) { return a < b ? b : a; }
   static MYLIB_HOST_DEVICE V abs(V x) { return std::abs(x); }
@@ -33,6 +34,12 @@ struct Math {
 template <typename Condition, typename V>
 MYLIB_HOST_DEVICE V select(Condition condition, V yes, V no) {
   return Math<V>::select(condition, yes, no);
+}
+
+// For skipping work. Both ways must give the same bits, or a result would depend on its neighbours in a vector.
+template <typename Condition>
+MYLIB_HOST_DEVICE bool in_every_lane(Condition condition) {
+  return Math<Condition>::in_every_lane(condition);
 }
 
 // These two give `a` if either is NaN.

@@ -135,9 +135,13 @@ struct PixelAxis {
   }
 
   MYLIB_HOST_DEVICE Span pixels(int64_t bin, int64_t extent) const {
+    return on_map(std::floor(G(bin) * bin_size), std::ceil(G(bin + 1) * bin_size), extent);
+  }
+
+  // From whole offsets within the box. A lone bin is from 0 to `bin_size`.
+  MYLIB_HOST_DEVICE Span on_map(G first, G end, int64_t extent) const {
     const double limit = double(extent - omits_last_pixel);
-    return {int64_t(clamped(start + double(std::floor(G(bin) * bin_size)), 0.0, limit)),
-            int64_t(clamped(start + double(std::ceil(G(bin + 1) * bin_size)), 0.0, limit))};
+    return {int64_t(clamped(start + double(first), 0.0, limit)), int64_t(clamped(start + double(end), 0.0, limit))};
   }
 };
 

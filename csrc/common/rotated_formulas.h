@@ -57,10 +57,13 @@ struct ProbIou {
                      squared(sin * (a.along * b.along - a.across * b.across));
     const V determinant = least + excess, divisor = least + eps;
     const V separation = (spread_across(a, dx, dy) + spread_across(b, dx, dy)) / (V(4) * (determinant + eps));
-    const V stretch = sqrt_of(determinant / divisor + eps);
-    const V decay = expm1_of(V(0) - lesser(separation, V(kFarthest))), affinity = (decay + V(1)) / stretch;
-    const V stretch_less_one = ((excess - eps) / divisor + eps) / (stretch + V(1));
-    const V gap = select(affinity < V(0.5), V(1) - affinity, (stretch_less_one - decay) / stretch);
+    V gap(1);
+    if (!in_every_lane(separation > V(kFarthest))) {  // Most pairs in a matrix are far apart.
+      const V stretch = sqrt_of(determinant / divisor + eps);
+      const V decay = expm1_of(V(0) - lesser(separation, V(kFarthest))), affinity = (decay + V(1)) / stretch;
+      const V stretch_less_one = ((excess - eps) / divisor + eps) / (stretch + V(1));
+      gap = select(affinity < V(0.5), V(1) - affinity, (stretch_less_one - decay) / stretch);
+    }
     return select(divisor == V(0), V(0), V(1) - sqrt_of(greater(gap, eps) + eps));
   }
 

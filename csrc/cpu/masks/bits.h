@@ -18,7 +18,8 @@ inline bool is_stored_by_columns(const at::Tensor& masks) {
 // The masks as [N, 1, H * W], joined row by row or column by column. It is a view where the strides allow.
 inline at::Tensor in_one_row(const at::Tensor& masks, bool by_columns) {
   const int64_t area = masks.size(1) * masks.size(2);
-  const bool as_stored = masks.is_contiguous() && (!by_columns || masks.size(1) == 1 || masks.size(2) == 1);
+  if (masks.size(1) == 1) return masks;
+  const bool as_stored = masks.is_contiguous() && (!by_columns || masks.size(2) == 1);
   return (as_stored || !by_columns ? masks : masks.mT()).reshape({masks.size(0), 1, area});
 }
 
@@ -34,7 +35,7 @@ class MaskStack {
   int64_t count() const { return masks_.size(0); }
   int64_t height() const { return first_.height; }
   int64_t width() const { return first_.width; }
-  bool is_worth_threads() const { return masks_.numel() * masks_.element_size() >= kFewestBytesForThreads; }
+  bool is_worth_threads() const { return masks_.numel() >= kFewestPixelsForThreads; }
 
   MaskRows rows(int64_t mask, int64_t top, int64_t bottom) const {
     const int64_t offset = height() && width() ? (mask * mask_stride_ + top * first_.stride) * first_.pixel_size : 0;
@@ -46,7 +47,7 @@ class MaskStack {
   MaskRows operator[](int64_t mask) const { return rows(mask, 0, height()); }
 
  private:
-  static constexpr int64_t kFewestBytesForThreads = 1 << 17;
+  static constexpr int64_t kFewestPixelsForThreads = 1 << 18;
 
   static bool is_read_in_place(const at::Tensor& masks) {
     const at::ScalarType dtype = masks.scalar_type();

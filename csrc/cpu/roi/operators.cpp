@@ -81,24 +81,27 @@ std::vector<Tensor> backward(const roi::Call& call, const Tensor& grad, const Te
   C10_THROW_ERROR(IndexError, c10::str("roi_pool: argmax must be -1 or below ", plane, ", got ", pixel));
 }
 
-// Not inlined, and given values, so that the loop keeps them in registers.
-template <typename Visit>
-C10_NOINLINE void visit_maxima(const uint32_t* pixels, roi::Span bins, int64_t origin, int64_t pixel_stride,
-                               int64_t plane, Visit visit) {
-#pragma GCC unroll 4
-  for (int64_t bin = bins.begin; bin < bins.end; ++bin) {
-    if (C10_LIKELY(pixels[bin] < plane)) {
-      visit(origin + pixels[bin] * pixel_stride, bin);
-    } else if (pixels[bin] != roi::kNoPixel) {
-      refuse_argmax(pixels[bin], plane);
-    }
-  }
-}
-
 // Where the channels of a task lie in an array: that of a map, or a tile.
 struct Planes {
   int64_t origin, channel_stride, pixel_stride;
+
+  Planes from(int64_t channel) const { return {origin + channel * channel_stride, channel_stride, pixel_stride}; }
 };
+
+// The bins are all of the first of `planes`, or else one of each. Not inlined, and given values, so that the loop keeps
+// them in registers.
+template <bool kOneOfEachPlane, typename Visit>
+C10_NOINLINE void visit_maxima(const uint32_t* pixels, roi::Span bins, Planes planes, int64_t plane, Visit visit) {
+#pragma GCC unroll 4
+  for (int64_t bin = bins.begin; bin < bins.end; ++bin) {
+    if (C10_LIKELY(pixels[bin] < plane)) {
+      visit(planes.origin + pixels[bin] * planes.pixel_stride, bin);
+    } else if (pixels[bin] != roi::kNoPixel) {
+      refuse_argmax(pixels[bin], plane);
+    }
+    if constexpr (kOneOfEachPlane) planes.origin += planes.channel_stride;
+  }
+}
 
 // The maxima of roi_pool, cut into tasks. A task has all that falls on some planes of the dense map.
 class Maxima {
@@ -112,7 +115,8 @@ class Maxima {
         pixels_(map.size(2) * map.size(3)),
         planar_(map.is_contiguous()) {
     const int64_t share = images_ * channels_ / (kTasksPerThread * thread_count());
-    slice_ = planar_ ? std::clamp<int64_t>(share, 1, 8) : share < 32 ? 16 : 32;
+    const int64_t fewest = bins_ == 1 ? 8 : 1;  // A box's few values would not repay a visit from each task.
+    slice_ = planar_ ? std::clamp<int64_t>(share, fewest, 8) : share < 32 ? 16 : 32;
     (channels_ * bins_ >= kValuesWorthSorting ? sort_by_image_and_top : sort_by_image)(boxes.data(), boxes.size());
   }
 
@@ -147,12 +151,18 @@ class Maxima {
     const BoxList mine = boxes_of_image(boxes_, task.image);
     for (const PlacedBox& box : mine) {
       const int64_t to_next = (int64_t{std::min(&box + 1, &mine.back())->row} - box.row) * channels_ * bins_;
+      const int64_t first = (box.row * channels_ + task.first_channel) * bins_;
+      if (bins_ == 1) {  // A call for each channel would cost more than its one value.
+        prefetch(pixels, first + to_next, task.channels);
+        prefetch(pooled, first + to_next, task.channels);
+        visit_maxima<true>(pixels, {first, first + task.channels}, planes, pixels_, visit);
+        continue;
+      }
       for (int64_t channel = 0; channel < task.channels; ++channel) {
-        const int64_t bin = (box.row * channels_ + task.first_channel + channel) * bins_;
+        const int64_t bin = first + channel * bins_;
         prefetch(pixels, bin + to_next, bins_);
         prefetch(pooled, bin + to_next, bins_);
-        visit_maxima(pixels, {bin, bin + bins_}, planes.origin + channel * planes.channel_stride, planes.pixel_stride,
-                     pixels_, visit);
+        visit_maxima<false>(pixels, {bin, bin + bins_}, planes.from(channel), pixels_, visit);
       }
     }
   }

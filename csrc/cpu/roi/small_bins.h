@@ -150,6 +150,7 @@ class WholePixels {
   C10_ALWAYS_INLINE void locate(const G* box, const RoiFrame& frame, int64_t row_stride, int64_t column_stride) {
     roi::Span* next = spans_.data();
     frame.for_each_pixel_axis(box, [&](const auto& axis, int64_t bins, int64_t extent) C10_ALWAYS_INLINE_ATTRIBUTE {
+      if (bins == 1) return void(*next++ = axis.on_map(0, axis.bin_size, extent));  // It needs no rounding.
       for (int64_t bin = 0; bin < bins; ++bin) *next++ = axis.pixels(bin, extent);
     });
     row_stride_ = row_stride, column_stride_ = column_stride, width_ = frame.width;

@@ -16,7 +16,7 @@ namespace {
 // kernels pay on top, to list the box's pixels and weights (its taps), and to take a vector of channels through them.
 constexpr double kCostOfSample = 4, kCostOfPixel = 1.2, kCostOfValue = 3;
 constexpr double kCostOfTaps = 120, kCostOfTapList = 20;
-constexpr double kCostOfPlanes = 70, kCostOfLine = 30, kCostOfSensitiveBin = 25;
+constexpr double kCostOfSampledPlanes = 70, kCostOfPooledPlanes = 140, kCostOfLine = 30, kCostOfSensitiveBin = 25;
 constexpr int64_t kLineBytes = 32;
 constexpr int64_t kValuesPerTask = 1024;
 constexpr int64_t kValuesPerBox = 8;  // Locating a box costs as much as pooling this many values.
@@ -28,12 +28,14 @@ double most_reads(const RoiJob& job, const at::Tensor& map) {
   if (job.is_rotated()) return suits_direct_sampling(job) ? kMostRotatedSamples : 0;
   const int64_t lanes = kLineBytes / std::max<int64_t>(map.element_size(), sizeof(float));
   const int64_t vectors = ceil_div(job.channels, lanes);
-  const double lines = job.options.position_sensitive ? vectors * job.bins() * kCostOfSensitiveBin
-                                                      : ceil_div(job.rows * job.channels, lanes) * kCostOfLine +
-                                                            (map.stride(1) == 1 ? 0 : vectors * kCostOfPlanes);
+  const bool sampled = job.frames[0].is_sampled();
+  const bool in_planes = map.stride(1) != 1 && map.size(3) >= lanes;  // A narrower map goes through a tile.
+  const double planes = !in_planes ? 0 : sampled ? kCostOfSampledPlanes : kCostOfPooledPlanes;
+  const double lines = job.options.position_sensitive
+                           ? vectors * job.bins() * kCostOfSensitiveBin
+                           : ceil_div(job.rows * job.channels, lanes) * kCostOfLine + vectors * planes;
   const double by_taps = kCostOfTaps + (job.rows + job.columns) * kCostOfTapList + lines;
-  return (by_taps / job.channels - job.bins() * kCostOfValue) /
-         (job.frames[0].is_sampled() ? kCostOfSample : kCostOfPixel);
+  return (by_taps / job.channels - job.bins() * kCostOfValue) / (sampled ? kCostOfSample : kCostOfPixel);
 }
 
 bool has_few_samples(const RoiJob& job) {

@@ -16,11 +16,11 @@ namespace {
 std::string encode_lines(const at::Tensor& masks) {
   const auto [counts, spans] = encode_rle(masks, /*compressed=*/true);
   const at::Tensor characters = counts.cpu(), bounds = spans.cpu();
-  std::string text;
-  text.reserve(characters.numel() + bounds.size(0));
+  std::string text(characters.numel() + bounds.size(0), '\n');
   const auto* first = static_cast<const char*>(characters.const_data_ptr());
+  char* line = text.data();
   for (const int64_t *span = bounds.const_data_ptr<int64_t>(), *end = span + bounds.numel(); span != end; span += 2) {
-    text.append(first + span[0], first + span[1]).push_back('\n');
+    line = std::copy(first + span[0], first + span[1], line) + 1;
   }
   return text;
 }

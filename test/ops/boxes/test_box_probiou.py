@@ -21,6 +21,22 @@ def test_values_and_gradients_follow_the_covariance_matrices(seed, options):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("eps", [0.0, 1e-7])
+def test_a_far_pair_has_the_same_bits_beside_near_ones(dtype, eps):
+    """A vector of pairs that are all far apart skips most of the formula."""
+    box = torch.tensor([[0, 0, 8, 4, 30]], dtype=dtype)
+    far = (box + torch.tensor([500, 0, 0, 0, 0])).repeat(32, 1)
+    mixed = far.clone()
+    mixed[::2, 0] = 1
+    results = []
+    for others in (far.requires_grad_(), mixed.requires_grad_()):
+        overlaps = ops.box_probiou(box, others, eps=eps)[0]
+        assert not torch.autograd.grad(overlaps.sum(), others)[0][1::2].any()
+        results.append(overlaps[1::2])
+    assert torch.equal(*results)
+
+
 @pytest.mark.parametrize("scale", [1.0, 0.01])
 def test_eps_and_floor_give_the_values_of_ultralytics(scale):
     metrics = ultralytics_module("utils.metrics")

@@ -32,7 +32,9 @@ def on_threads(threads, name, arguments):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("channels", "size", "ratio"), [(1, [1, 1], -1), (3, [1, 2], 1), (2, [2, 3], -1)])
+@pytest.mark.parametrize(
+    ("channels", "size", "ratio"), [(1, [1, 1], -1), (19, [1, 1], 1), (3, [1, 2], 1), (2, [2, 3], -1)]
+)
 @each_layout
 def test_small_boxes_among_large_ones_match_the_reference(name, channels, size, ratio, layout):
     arguments, record = sample(name, (2, channels, 30, 41), 40, 40, size, layout, ratio), all_records()[name]

@@ -21,6 +21,7 @@ struct Math<at::vec::Vectorized<T>> {
   using V = at::vec::Vectorized<T>;
 
   static C10_ALWAYS_INLINE V select(V condition, V yes, V no) { return V::blendv(no, yes, condition); }
+  static C10_ALWAYS_INLINE bool in_every_lane(V condition) { return (condition & V(1)).zero_mask() == 0; }
 #if defined(__aarch64__)  // whose minimum and maximum pass on a NaN in either place
   static C10_ALWAYS_INLINE V lesser(V a, V b) { return select(b < a, b, a); }
   static C10_ALWAYS_INLINE V greater(V a, V b) { return select(a < b, b, a); }

@@ -86,7 +86,8 @@ PixelBox pack_pixels(const MaskRows rows, uint64_t* bits, uint64_t* columns) {
   const int64_t row_bytes = rows.width * sizeof(Pixel);
   const auto* first_row = static_cast<const Pixel*>(rows.data);
   const Pixel* last_row = first_row + (rows.height - 1) * rows.stride;
-  std::fill_n(columns, words, 0);
+  columns[0] = 0;  // A narrow mask is spared the call to memset.
+  std::fill_n(columns + 1, words - 1, 0);
 
   PixelBox box;
   for (int64_t y = 0; y < rows.height; ++y) {

@@ -125,7 +125,8 @@ class Tiles {
  private:
   void load(int64_t left, int64_t right) {
     const StoredMaps& maps = problem_.prototypes;
-    const int64_t step = tile_size();
+    const int64_t step = tile_size(), last = (right - 1) / L * L;
+    const Vec<T> held = Vec<T>::arange(T(0), T(1)) < Vec<T>(right - last);
     for (int64_t c = 0; c < depth_; ++c) {
       prefetch_rows(maps, c + 1, left, right);
       for (int r = 0; r < R; ++r) {
@@ -134,8 +135,15 @@ class Tiles {
           for (int64_t x = left; x < right; x += L, target += step) Vec<T>(0).store(target);
           continue;
         }
-        const T* row = read_row(maps, maps.offset(c, top_ + r, left), right - left, buffer_.data());
-        for (int64_t x = left; x < right; x += L, target += step) load_as<T>(row + (x - left), right - x).store(target);
+        const int64_t offset = maps.offset(c, top_ + r, left);
+        if (left == last && maps.column_stride != 1) {  // A vector load would wait for the buffer's scalar stores.
+          Vec<T>(0).store(target);
+          copy_row(maps, offset, right - left, target);
+          continue;
+        }
+        const T* row = read_row(maps, offset, right - left, buffer_.data());
+        for (int64_t x = left; x < last; x += L, row += L, target += step) Vec<T>::loadu(row).store(target);
+        (Vec<T>::loadu(row) & held).store(target);
       }
     }
   }

@@ -90,7 +90,8 @@ C10_ALWAYS_INLINE void with_tap_count(int count, Body&& body) {
 
 // Lane i of the result is near[offsets[i]], where the offsets lie within kVectors vectors.
 #if defined(CPU_CAPABILITY_AVX512)
-constexpr bool kCanPick = true;
+template <typename T>
+constexpr bool kCanPick = std::is_same_v<T, float>;
 
 template <int kVectors>
 C10_ALWAYS_INLINE Vec<float> pick(const float* near, const int32_t* offsets) {
@@ -99,18 +100,32 @@ C10_ALWAYS_INLINE Vec<float> pick(const float* near, const int32_t* offsets) {
   return _mm512_mask_permutex2var_ps(low, 0xffff, Vec<int32_t>::loadu(offsets), high);
 }
 #elif defined(CPU_CAPABILITY_AVX2)
+template <typename T>
 constexpr bool kCanPick = true;
 
 template <int kVectors>
-C10_ALWAYS_INLINE Vec<float> pick(const float* near, const int32_t* offsets) {
-  const __m256i where = Vec<int32_t>::loadu(offsets);
+C10_ALWAYS_INLINE __m256 pick_words(const float* near, __m256i where) {
   const __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(near), where);
   if constexpr (kVectors == 1) return low;
   const __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(near + 8), where);
   return _mm256_blendv_ps(low, high, _mm256_castsi256_ps(_mm256_slli_epi32(where, 28)));
 }
+
+template <int kVectors>
+C10_ALWAYS_INLINE Vec<float> pick(const float* near, const int32_t* offsets) {
+  return pick_words<kVectors>(near, Vec<int32_t>::loadu(offsets));
+}
+
+// A double is the words 2 * offset and 2 * offset + 1.
+template <int kVectors>
+C10_ALWAYS_INLINE Vec<double> pick(const double* near, const int32_t* offsets) {
+  const __m256i wide = _mm256_cvtepu32_epi64(_mm_loadu_si128(reinterpret_cast<const __m128i*>(offsets)));
+  const __m256i where = _mm256_slli_epi64(wide, 1) | _mm256_slli_epi64(wide, 33) | _mm256_set1_epi64x(int64_t{1} << 32);
+  return _mm256_castps_pd(pick_words<kVectors>(reinterpret_cast<const float*>(near), where));
+}
 #elif defined(__aarch64__)
-constexpr bool kCanPick = kLanes<float> == 4;
+template <typename T>
+constexpr bool kCanPick = std::is_same_v<T, float> && kLanes<float> == 4;
 
 template <int kVectors>
 C10_ALWAYS_INLINE Vec<float> pick(const float* near, const int32_t* offsets) {
@@ -120,6 +135,7 @@ C10_ALWAYS_INLINE Vec<float> pick(const float* near, const int32_t* offsets) {
   return vreinterpretq_f32_u8(vqtbl2q_u8(uint8x16x2_t{{load(0), load(1)}}, bytes));
 }
 #else
+template <typename T>
 constexpr bool kCanPick = false;
 
 template <int kVectors>
@@ -167,7 +183,7 @@ class ColumnBlocks {
   // `row` starts at the first pixel of source(first, end). The blocks go to `target`, `stride` values apart.
   C10_ALWAYS_INLINE void widen(const T* row, int64_t first, int64_t end, T* target, int64_t stride) const {
     with_tap_count(taps_, [&](auto taps) {
-      if constexpr (kCanPick && std::is_same_v<T, float>) {
+      if constexpr (kCanPick<T>) {
         if (widest_ <= L) return widen_by<taps(), 1>(row, first, end, target, stride);
         if (widest_ <= 2 * L) return widen_by<taps(), 2>(row, first, end, target, stride);
       }

@@ -17,6 +17,7 @@ namespace {
 
 // Steps of the run that are combined in registers before the lanes' totals are touched.
 constexpr int kStepsAtOnce = 4;
+constexpr int kStripsPrefetched = 8;
 
 template <typename Key>
 constexpr int64_t kStrip = 4 * kLanes<Key>;
@@ -83,18 +84,31 @@ void reduce_planes(Order order, ReduceBlock block, const Key* input, Key* __rest
   }
 }
 
+// The same as `order.key`. With AVX2, one blend on the sign takes the place of three operations.
+template <typename Order, typename Key>
+C10_ALWAYS_INLINE Key key_by_blend(Order order, Key bits) {
+  if constexpr (std::is_same_v<Order, Ranking<Key>> && sizeof(Key) >= 4 && kIsa == Isa::kAvx2) {
+    using Unsigned = std::make_unsigned_t<Key>;
+    return Unsigned(bits ^ (bits < 0 ? order.magnitude ^ order.flip : order.flip)) - Unsigned(order.nan_count);
+  } else {
+    return order.key(bits);
+  }
+}
+
 // Not inlined, or GCC jams the caller's loop into this one and then fails to vectorise it.
 template <int kSteps, typename Order, typename Key>
 C10_NOINLINE void fold_steps(Order order, const Key* input, int64_t stride, int64_t lanes, Key* __restrict best) {
   const auto fold = [&](int64_t lane) {
     Key key = best[lane];
-    for (int step = 0; step < kSteps; ++step) key = larger(key, order.key(input[step * stride + lane]));
+    for (int step = 0; step < kSteps; ++step) key = larger(key, key_by_blend(order, input[step * stride + lane]));
     best[lane] = key;
   };
   int64_t first = 0;
   for (; kSteps == kStepsAtOnce && first + kStrip<Key> <= lanes; first += kStrip<Key>) {
-    // The hardware would find each of the next call's rows only after several misses.
-    for (int step = 0; step < kSteps; ++step) prefetch(input + first, (kSteps + step) * stride, kStrip<Key>);
+    // The hardware would find each of the next call's rows only after several misses. It then follows them unaided.
+    if (first < kStripsPrefetched * kStrip<Key>) {
+      for (int step = 0; step < kSteps; ++step) prefetch(input + first, (kSteps + step) * stride, kStrip<Key>);
+    }
 #pragma omp simd
     for (int64_t i = 0; i < kStrip<Key>; ++i) fold(first + i);
   }

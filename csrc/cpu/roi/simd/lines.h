@@ -38,9 +38,9 @@ struct LineBuffers {
   LineBuffers(const RoiTask<T>& task, Workspace<T>& workspace, LineNeeds needs, int parts)
       : task(task),
         plane_stride(needs.plane_stride),
-        part_size((kLargestGroup<T> + needs.squares) * L * L + needs.pooled_vectors * L),
+        part_size((kLargestGroup + needs.squares) * L * L + needs.pooled_vectors * L),
         square(workspace.reserve(parts * part_size)),
-        lines(square + kLargestGroup<T> * L * L),
+        lines(square + kLargestGroup * L * L),
         pooled(lines + needs.squares * L * L) {}
 };
 
@@ -99,7 +99,7 @@ class LinePooler : public LineBuffers<T> {
       before_block();
       for (const int32_t run : runs) {
         if constexpr (Reducer::kParts == 2) reducer.first_pixel = run;
-        for_groups<kLargestGroup<T> / Reducer::kParts>(block.lanes, [&](auto n, int64_t lane) {
+        for_groups<kLargestGroup / Reducer::kParts>(block.lanes, [&](auto n, int64_t lane) {
           const Stored* plane = image + block.offset + run + lane * plane_stride;
           reduce<n()>(reducer, taps, square + lane * L, L, [&](auto& state, Tap<T> tap, int i) {
             reducer.add(state, load_as<T>(plane + tap.index * row_stride + i * plane_stride), tap);
@@ -120,8 +120,8 @@ class LinePooler : public LineBuffers<T> {
     T *const squares = this->square, *target = lines;
     for (const Block block : Items<Block>{blocks, blocks + count}) {
       before_block();
-      for_groups<kLargestGroup<T> / Reducer::kParts>(runs.size(), [&](auto n, int64_t first) {
-        int64_t starts[kLargestGroup<T>];
+      for_groups<kLargestGroup / Reducer::kParts>(runs.size(), [&](auto n, int64_t first) {
+        int64_t starts[kLargestGroup];
         for (int i = 0; i < n(); ++i) starts[i] = runs.first[first + i];
         for (int64_t lane = 0; lane < block.lanes; ++lane) {
           // The rows are short and far apart, so the hardware does not fetch the next block's ahead.
@@ -174,7 +174,7 @@ class LineSpreader : public LineBuffers<T> {
             spread_over<1>(roi.list(block.row + i), square + i * L, 0, origin, 0, row_stride);
           }
         } else {
-          for_groups<kLargestGroup<T>>(block.lanes, [&](auto n, int64_t lane) {
+          for_groups<kLargestGroup>(block.lanes, [&](auto n, int64_t lane) {
             spread_over<n()>(shared_taps, square + lane * L, L, origin + lane * plane_stride, plane_stride, row_stride);
           });
         }

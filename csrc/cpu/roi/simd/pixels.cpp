@@ -81,7 +81,7 @@ struct Pixels {
     const auto take = [&](auto n) {
       for (; channel + n() * L <= readable; channel += n() * L) body(n, channel, Count<L>());
     };
-    if constexpr (kLargestGroup<T> > 1) take(Count<8>()), take(Count<4>()), take(Count<2>());
+    if constexpr (kLargestGroup > 1) take(Count<8>()), take(Count<4>()), take(Count<2>());
     for (; channel < readable; channel += L) body(Count<1>(), channel, std::min(L, readable - channel));
   }
 

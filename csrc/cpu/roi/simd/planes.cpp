@@ -48,7 +48,7 @@ class ReadAhead {
 
 template <typename T>
 int64_t blocks_per_pass(int64_t runs) {
-  if (kLargestGroup<T> == 1) return 1;
+  if (kLargestGroup == 1) return 1;
   const int64_t bytes = runs * kLanes<T> * kLanes<T> * sizeof(T);
   return bytes * kMostBlocks <= kPassBytes ? kMostBlocks : bytes <= kPassBytes ? 4 : 1;
 }
@@ -64,9 +64,9 @@ LineNeeds needs_of(const RoiTask<T>& task) {
 }
 
 // Calls `body(Count<N>())`, with N at least `blocks`. The blocks in excess are harmless.
-template <typename T, typename Body>
+template <typename Body>
 C10_ALWAYS_INLINE void with_block_count(int64_t blocks, Body&& body) {
-  if constexpr (kLargestGroup<T> > 1) {
+  if constexpr (kLargestGroup > 1) {
     if (blocks > 1) return blocks > 4 ? body(Count<8>()) : body(Count<4>());
   }
   body(Count<1>());
@@ -137,7 +137,7 @@ void pool_planes(const RoiTask<T>& task, Workspace<T>& workspace) {
     read_ahead.aim_past(roi);
     fetch_pooled(pooler, roi, blocks, count);
     pooler.reduce_rows(roi, blocks, count, runs, [&read_ahead]() C10_ALWAYS_INLINE_ATTRIBUTE { read_ahead.step(); });
-    with_block_count<T>(count, [&](auto n) {
+    with_block_count(count, [&](auto n) {
       for (int64_t column = 0; column < task.columns; ++column) {
         pooler.template reduce_columns<n()>(roi.list(task.rows + column), runs.size() * L * L,
                                             pooler.pooled + column * L);
@@ -164,7 +164,7 @@ void RoiPlaneKernels<isa, T>::spread(const RoiTask<T>& task, Workspace<T>& works
     const Items<int32_t> runs = roi.run_list(0);
     for_each_stretch(spreader, roi, blocks, count, [&](auto... stretch) { read_pooled(task, stretch...); });
     if (&roi + 1 < task.rois.last) fetch_pooled(spreader, (&roi)[1], blocks, count);
-    with_block_count<T>(count, [&](auto n) {
+    with_block_count(count, [&](auto n) {
       spreader.clear_lines(n() * runs.size());
       for (int64_t column = 0; column < task.columns; ++column) {
         spread_over<n()>(roi.list(task.rows + column), spreader.pooled + column * L, task.columns * L, spreader.lines,

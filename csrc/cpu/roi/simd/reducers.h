@@ -118,14 +118,12 @@ void with_reducer(const RoiTask<T>& task, Body&& body) {
   task.argmax ? body(ArgMaximum<T>()) : body(Maximum<T>());
 }
 
-// How many reductions may run side by side. Each further size is more code to compile, so float64 and the x86
-// baseline, whose vectors are plain arrays, do without.
+// How many reductions may run side by side. Each further size is more code to compile, so the x86 baseline, whose
+// vectors are plain arrays, does without.
 #if defined(CPU_CAPABILITY_DEFAULT) && !defined(__aarch64__)
-template <typename T>
 constexpr int kLargestGroup = 1;
 #else
-template <typename T>
-constexpr int kLargestGroup = std::is_same_v<T, float> ? 8 : 1;
+constexpr int kLargestGroup = 8;
 #endif
 
 template <int N>

@@ -64,8 +64,8 @@ class BinTile {
       }
     };
     for (int64_t first = 0; first < vectors_;) {
-      const int64_t left = kLargestGroup<T> > 1 ? std::min<int64_t>(vectors_ - first, 4) : 1;
-      if constexpr (kLargestGroup<T> > 1) {
+      const int64_t left = kLargestGroup > 1 ? std::min<int64_t>(vectors_ - first, 4) : 1;
+      if constexpr (kLargestGroup > 1) {
         if (left == 4) take(Count<4>(), first);
         if (left == 3) take(Count<3>(), first);
         if (left == 2) take(Count<2>(), first);
