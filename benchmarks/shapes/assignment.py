@@ -1,6 +1,9 @@
 """Random calls of DETR's matching and losses."""
 
+from collections.abc import Callable
 from functools import partial
+
+from torch import Tensor
 
 from benchmarks.cases import detr
 from benchmarks.shapes.boxes import by_definition
@@ -35,10 +38,12 @@ def detr_losses(dice: Dice) -> Trial:
     batch, text = decoder_outputs(dice)
     logits, boxes, truth, labels, counts = batch
     rest = truth, labels, ops.linear_assignment(ops.detr_matching_cost(*batch), counts)
-    plain = definition_of("detr_losses")
-    return dice.trial(
-        text, lambda *data: ops.detr_losses(*data, *rest), lambda *data: plain(*data, *rest), logits, boxes
-    )
+
+    def losses(function: Callable[..., Tensor], *data: Tensor) -> Tensor:
+        return function(*data, *rest)
+
+    ours, plain = partial(losses, ops.detr_losses), partial(losses, definition_of("detr_losses"))
+    return dice.trial(text, ours, plain, logits, boxes)
 
 
 DRAWS: Draws = {draw.__name__: draw for draw in (linear_assignment, detr_matching_cost, detr_losses)}

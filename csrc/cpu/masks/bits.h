@@ -35,7 +35,7 @@ class MaskStack {
   int64_t count() const { return masks_.size(0); }
   int64_t height() const { return first_.height; }
   int64_t width() const { return first_.width; }
-  bool is_worth_threads() const { return masks_.numel() >= kFewestPixelsForThreads; }
+  bool is_worth_threads() const { return count() * height() * (width() + kPixelsPerRow) >= kFewestPixelsForThreads; }
 
   MaskRows rows(int64_t mask, int64_t top, int64_t bottom) const {
     const int64_t offset = height() && width() ? (mask * mask_stride_ + top * first_.stride) * first_.pixel_size : 0;
@@ -48,6 +48,7 @@ class MaskStack {
 
  private:
   static constexpr int64_t kFewestPixelsForThreads = 1 << 18;
+  static constexpr int64_t kPixelsPerRow = 16;  // Starting a row costs at least as much as reading this many.
 
   static bool is_read_in_place(const at::Tensor& masks) {
     const at::ScalarType dtype = masks.scalar_type();
