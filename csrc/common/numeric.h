@@ -38,8 +38,12 @@ MYLIB_HOST_DEVICE V select(Condition condition, V yes, V no) {
 
 // For skipping work. Both ways must give the same bits, or a result would depend on its neighbours in a vector.
 template <typename Condition>
-MYLIB_HOST_DEVICE bool in_every_lane(Condition condition) {
+MYLIB_HOST_DEVICE bool in_every_lane([[maybe_unused]] Condition condition) {
+#if defined(__CUDA_ARCH__)
+  return false;  // A warp would usually run both ways, and the branch costs registers.
+#else
   return Math<Condition>::in_every_lane(condition);
+#endif
 }
 
 // These two give `a` if either is NaN.

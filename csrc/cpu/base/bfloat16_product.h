@@ -1,7 +1,7 @@
 // Matrix products on the CPU's bfloat16 instructions, with float sums.
 //
 // They go through torch's brgemm, which compiles a kernel for each shape and uses AMX where the CPU has it. A
-// hand-written AVX-512 product was no faster, and could not use AMX: see docs/performance.md.
+// hand-written AVX-512 product was no faster, and could not use AMX.
 #pragma once
 
 #include <c10/util/BFloat16.h>
