@@ -120,7 +120,10 @@ def _pool_own_bins(input: Tensor, image: Tensor, rows: Bins, columns: Bins, samp
     height, width = rows[0].shape[1], columns[0].shape[1]
     bins = height * width
     channels = input.shape[1] // bins
-    maps = input.unflatten(1, (channels, bins)).transpose(1, 2).flatten(0, 1)
+    # The sizes are spelled out, as torch 2.9 would find `bins` by dividing by `channels`, which may be 0.
+    maps = (
+        input.unflatten(1, (channels, bins)).transpose(1, 2).reshape(input.shape[0] * bins, channels, *input.shape[2:])
+    )
     own_image = (image.floor() * bins + _steps(bins, image)).reshape(-1, height, width)
     (y1, y2), (x1, x2) = (edges[:, :, None] for edges in rows), (edges[:, None] for edges in columns)
     pooled = _pool(maps, [own_image, x1, y1, x2, y2], sampling_ratio)
