@@ -50,15 +50,15 @@ class Environment:
 
     def use_torch(self, release: str):
         """Puts that release beside mylib, in place of the one that is there."""
-        for name in ("torch", "nvidia"):
-            if (self.site_packages / name).is_symlink():
-                (self.site_packages / name).unlink()
+        folders = [self.site_packages / name for name in ("torch", "torchgen", "nvidia")]
+        for folder in folders:
+            folder.unlink() if folder.is_symlink() else shutil.rmtree(folder, ignore_errors=True)
         if release != TORCH.public_version:
-            self.pip("install", "--no-compile", f"torch=={release}")
+            # NVIDIA's libraries look for each other in one folder, so none of them may be borrowed.
+            self.pip("install", "--no-compile", "--ignore-installed", f"torch=={release}")
             return
-        for name in ("torch", "nvidia"):
-            shutil.rmtree(self.site_packages / name, ignore_errors=True)
-            (self.site_packages / name).symlink_to(TORCH.root.parent / name)
+        for folder in folders:
+            folder.symlink_to(TORCH.root.parent / folder.name)
 
     def run_example(self) -> Path:
         """With nothing on the PATH. Gives the library that was loaded."""
