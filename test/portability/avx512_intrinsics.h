@@ -147,6 +147,8 @@ MYLIB_ANY_LANES(epi32, __m512i, int32_t)
 MYLIB_ANY_LANES(epi64, __m512i, int64_t)
 MYLIB_BINARY(add_epi32, __m512i, __m256i)
 MYLIB_BINARY(add_epi64, __m512i, __m256i)
+MYLIB_BINARY(min_epi32, __m512i, __m256i)
+MYLIB_BINARY(max_epi32, __m512i, __m256i)
 MYLIB_BINARY(packus_epi32, __m512i, __m256i)
 MYLIB_BINARY(mullo_epi32, __m512i, __m256i)
 MYLIB_BINARY(sllv_epi32, __m512i, __m256i)
@@ -166,11 +168,18 @@ MYLIB_SLEEF(cos, u35)
 MYLIB_SLEEF(sin, u35)
 MYLIB_SLEEF(exp, u10)
 MYLIB_SLEEF(expm1, u10)
+MYLIB_SLEEF(log, u10)
 MYLIB_SLEEF(log1p, u10)
 MYLIB_SLEEF(pow, u10)
 
 inline __m512i _mm512_mullo_epi64(__m512i a, __m512i b) {
   return __m512i(__v8du(a) * __v8du(b));
+}
+inline __m512i _mm512_min_epi64(__m512i a, __m512i b) {
+  return MYLIB_LANES(__m512i, int64_t, a[i] < b[i] ? a[i] : b[i]);
+}
+inline __m512i _mm512_max_epi64(__m512i a, __m512i b) {
+  return MYLIB_LANES(__m512i, int64_t, a[i] > b[i] ? a[i] : b[i]);
 }
 inline __m512i _mm512_cvttps_epi32(__m512 a) {
   return MYLIB_LANES(__m512i, int32_t, _mm_cvttss_si32(_mm_set_ss(a[i])));
@@ -199,6 +208,12 @@ inline uint32_t _mm512_cmplt_epi32_mask(__m512i a, __m512i b) {
 }
 inline uint32_t _mm512_cmplt_epi64_mask(__m512i a, __m512i b) {
   return _mm512_cmp_epi64_mask(a, b, _MM_CMPINT_LT);
+}
+inline uint32_t _mm512_cmpeq_epi32_mask(__m512i a, __m512i b) {
+  return _mm512_cmp_epi32_mask(a, b, _MM_CMPINT_EQ);
+}
+inline uint32_t _mm512_cmpeq_epi64_mask(__m512i a, __m512i b) {
+  return _mm512_cmp_epi64_mask(a, b, _MM_CMPINT_EQ);
 }
 inline float _mm512_cvtss_f32(__m512 a) {
   return a[0];

@@ -9,7 +9,7 @@ from buildtools.torch_install import require_torch
 
 TOOLS = "aarch64-linux-gnu-"
 # Arithmetic and comparisons on whole registers. Vector moves alone would not show much.
-VECTOR_ARITHMETIC = re.compile(r"\t(?:f(?:ml[as]|mul|add|sub|div|max\w*|min\w*|cm\w+)|smax|smin)\tv\d+\.(?:4s|2d)")
+VECTOR_ARITHMETIC = re.compile(r"\t(?:f(?:ml[as]|mul|add|sub|div|max\w*|min\w*|cm\w+)|smax|smin|cmeq)\tv\d+\.(?:4s|2d)")
 # The compiler may vectorise at::vec's scalar fallback too, so the type itself is checked.
 PROBE = """\
 #include "cpu/base/simd/vec.h"
