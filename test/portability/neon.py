@@ -9,7 +9,9 @@ from buildtools.torch_install import require_torch
 
 TOOLS = "aarch64-linux-gnu-"
 # Arithmetic and comparisons on whole registers. Vector moves alone would not show much.
-VECTOR_ARITHMETIC = re.compile(r"\t(?:f(?:ml[as]|mul|add|sub|div|max\w*|min\w*|cm\w+)|smax|smin|cmeq)\tv\d+\.(?:4s|2d)")
+VECTOR_ARITHMETIC = re.compile(r"\t(?:f(?:ml[as]|mul|add|sub|div|max\w*|min\w*|cm\w+)|smax|smin)\tv\d+\.(?:4s|2d)")
+# The source that packs masks into bits does no arithmetic: it compares whole registers with zero.
+SIGN_OF_VECTORS = {"bits.cpp": re.compile(r"\tcmeq\tv\d+\.(?:4s|2d)")}
 # The compiler may vectorise at::vec's scalar fallback too, so the type itself is checked.
 PROBE = """\
 #include "cpu/base/simd/vec.h"
@@ -30,7 +32,7 @@ def main():
     counts = {}
     for path in objects:
         listing = subprocess.run([f"{TOOLS}objdump", "-d", path], capture_output=True, text=True, check=True).stdout
-        counts[path.stem] = len(VECTOR_ARITHMETIC.findall(listing))
+        counts[path.stem] = len(SIGN_OF_VECTORS.get(path.stem, VECTOR_ARITHMETIC).findall(listing))
         print(f"{path.stem:32}{counts[path.stem]:6} NEON arithmetic instructions")
     if scalar := [name for name, count in counts.items() if count == 0]:
         raise SystemExit(f"compiled to scalar code: {', '.join(scalar)}")
